@@ -1,0 +1,30 @@
+"""The reward stage of RL training for language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mindspeed_reward.errors import RewardError
+from mindspeed_reward.types import Reward
+
+if TYPE_CHECKING:
+    from mindspeed_reward.cluster.dock import TransferDock
+    from mindspeed_reward.pipeline import Pipeline
+    from mindspeed_reward.workers.reward_worker import RewardWorker, RewardWorkerBase
+    from mindspeed_reward.workers.rule_reward import RuleReward
+
+__all__ = ["Pipeline", "Reward", "RewardError", "RewardWorker", "RewardWorkerBase", "RuleReward", "TransferDock"]
+
+# Imported on first use, so that a rules-only run loads neither torch nor Ray.
+_LAZY_MODULES = {
+    "Pipeline": "pipeline",
+    "RewardWorker": "workers.reward_worker",
+    "RewardWorkerBase": "workers.reward_worker",
+    "RuleReward": "workers.rule_reward",
+    "TransferDock": "cluster.dock",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)

@@ -1,0 +1,1 @@
+"""One-line bridges from trainers to a Pipeline."""

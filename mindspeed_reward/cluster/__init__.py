@@ -1,0 +1,1 @@
+"""Ray: starting ranks and replicas, and the transfer dock."""

@@ -1,0 +1,116 @@
+"""Joining the user's Ray cluster, or starting a private one that talks to this machine alone."""
+
+import atexit
+import logging
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+
+_PRIVATE_HEAD_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, with no probe towards a public DNS server
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # at Ray's low default priority, ranks starve beside a busy trainer
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+_OBJECT_STORE_BYTES = 512 * 2**20  # only tokens and scores pass through it
+
+_lock = threading.RLock()
+_users = 0
+_private_folder: str | None = None
+
+
+@contextmanager
+def ray_connection(**head_options: Any) -> Iterator[None]:
+    """Hold a connection. A head that we started, with these `ray.init` options, ends with its last user."""
+    global _users
+    with _lock:
+        if not ray.is_initialized():
+            with _own_sigterm_handler_kept():
+                if os.environ.get("RAY_ADDRESS", "local") != "local":
+                    ray.init(logging_level=logging.WARNING)
+                else:
+                    _start_private_head(head_options)
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _stop_private_head()
+
+
+def is_private() -> bool:
+    return _private_folder is not None
+
+
+@contextmanager
+def private_node_environment(folder: str) -> Iterator[None]:
+    """The environment in which to start a Ray node that must contact nothing else."""
+    # Without this file in its home, a head asks cloud metadata addresses who it is.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    with _environment(_PRIVATE_HEAD_ENVIRONMENT | {"HOME": folder}):
+        yield
+
+
+def _start_private_head(options: Mapping[str, Any]) -> None:
+    global _private_folder
+    # Short, as Ray puts Unix sockets below it.
+    _private_folder = tempfile.mkdtemp(prefix="msr-ray-", dir="/tmp")
+    # Ray read the variable when it was imported, perhaps by our host.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    defaults = {
+        "runtime_env": {"env_vars": {"HOME": str(Path.home())}},  # for the model cache
+        "object_store_memory": _OBJECT_STORE_BYTES,
+        "logging_level": logging.ERROR,
+        "_temp_dir": _private_folder,
+    }
+    try:
+        with private_node_environment(_private_folder):
+            ray.init(address="local", include_dashboard=False, **(defaults | dict(options)))
+    except BaseException:
+        _stop_private_head()
+        raise
+
+
+@atexit.register
+def _stop_private_head() -> None:
+    global _private_folder
+    if _private_folder is not None:
+        ray.shutdown()
+        shutil.rmtree(_private_folder, ignore_errors=True)
+        _private_folder = None
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _own_sigterm_handler_kept() -> Iterator[None]:
+    """`ray.init` replaces the handler, and with it a graceful stop."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,1 @@
+"""Pydantic settings, which import without torch."""

@@ -1,0 +1,53 @@
+"""The settings of the scorers that run a network."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from mindspeed_reward.config.base import ScorerSettings, Settings
+
+
+class Layout(Settings):
+    """Tensor, pipeline, context and data parallel sizes."""
+
+    tp: int = Field(1, ge=1)
+    pp: int = Field(1, ge=1)
+    cp: int = Field(1, ge=1)
+    dp: int = Field(1, ge=1)
+
+    @property
+    def replica_size(self) -> int:
+        return self.tp * self.pp * self.cp
+
+    @property
+    def world_size(self) -> int:
+        return self.replica_size * self.dp
+
+
+class EngineSettings(ScorerSettings):
+    # A hub name or a folder. None is the network of the RewardWorker that runs this pipeline.
+    model: str | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    device: Literal["auto", "cpu", "npu", "cuda"] = "auto"
+    engine: Literal["auto", "megatron", "transformers"] = "auto"
+    parallel: Layout = Layout()
+    max_length: int | None = Field(None, ge=1)
+    overlong: Literal["fail", "truncate"] = "fail"
+    # Tokens in one micro-batch; None suits the device.
+    token_budget: int | None = Field(None, ge=1)
+    # Megabytes of keys and values that each rank keeps for hot prefixes; 0 turns the cache off.
+    cache_mb: float = Field(512, ge=0)
+    # CPU threads for each rank; None shares the cores among the ranks.
+    threads: int | None = Field(None, ge=1)
+    # Seconds that a rank waits for another before it raises.
+    rank_timeout: float = Field(600, gt=0)
+
+
+class ModelSettings(EngineSettings):
+    type: Literal["model"] = "model"
+    # For a head with several outputs: the index of the reward, or a weight for each output.
+    output: int | list[float] | None = None
+
+
+class PerplexitySettings(EngineSettings):
+    type: Literal["perplexity"] = "perplexity"

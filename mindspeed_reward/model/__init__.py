@@ -1,0 +1,1 @@
+"""Megatron: parallel state, network, attention, checkpoints and devices."""

@@ -1,0 +1,1 @@
+"""Weights on disk, read by slice under one set of names."""

@@ -1,0 +1,42 @@
+"""Choosing a device. Its module is imported only when it is chosen."""
+
+from importlib.util import find_spec
+
+import torch
+
+from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.model.devices.base import Device
+
+
+def device_count(kind: str) -> int:
+    if kind == "npu":
+        if find_spec("torch_npu") is None:
+            return 0
+        import torch_npu
+
+        return torch_npu.npu.device_count()
+    return torch.cuda.device_count() if kind == "cuda" else 1
+
+
+def resolve_kind(kind: str) -> str:
+    if kind == "auto":
+        return next(candidate for candidate in ("npu", "cuda", "cpu") if device_count(candidate))
+    if not device_count(kind):
+        raise ConfigError(f"device is {kind}, but torch finds none here. Run `mindspeed-reward doctor`, or use cpu.")
+    return kind
+
+
+def open_device(kind: str, index: int | None = None) -> Device:
+    """Call this before importing Megatron, which MindSpeed must patch first. No index means the current device."""
+    kind = resolve_kind(kind)
+    if kind == "npu":
+        from mindspeed_reward.model.devices.npu import NpuDevice
+
+        return NpuDevice(index)
+    if kind == "cuda":
+        from mindspeed_reward.model.devices.cuda import CudaDevice
+
+        return CudaDevice(index)
+    from mindspeed_reward.model.devices.cpu import CpuDevice
+
+    return CpuDevice()

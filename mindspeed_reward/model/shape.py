@@ -1,0 +1,57 @@
+"""The dimensions of a decoder, whichever kind of checkpoint they came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    hidden_size: int
+    ffn_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    max_length: int
+    norm_epsilon: float
+    rotary_base: float
+    # In transformers' words: {"rope_type": "llama3" | "yarn" | "linear", "factor": ..., ...}. Empty for none.
+    rotary_scaling: Mapping[str, Any] = field(default_factory=dict)
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    # By layer: how many tokens a query sees, itself included. Other layers see all.
+    windows: Mapping[int, int] = field(default_factory=dict)
+
+    def layer_weights(self, layer: int) -> dict[str, tuple[int, ...]]:
+        """The name and whole shape of each weight in a layer. Matrices are [outputs, inputs]."""
+        hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
+        projections = {
+            "query": (queries, hidden, self.qkv_bias),
+            "key": (keys, hidden, self.qkv_bias),
+            "value": (keys, hidden, self.qkv_bias),
+            "output": (hidden, queries, self.output_bias),
+            "gate": (self.ffn_size, hidden, self.mlp_bias),
+            "up": (self.ffn_size, hidden, self.mlp_bias),
+            "down": (hidden, self.ffn_size, self.mlp_bias),
+        }
+        weights: dict[str, tuple[int, ...]] = {"attention_norm.weight": (hidden,), "mlp_norm.weight": (hidden,)}
+        for name, (outputs, inputs, has_bias) in projections.items():
+            weights[f"{name}.weight"] = (outputs, inputs)
+            if has_bias:
+                weights[f"{name}.bias"] = (outputs,)
+        if self.qk_norm:
+            weights |= {"query_norm.weight": (self.head_size,), "key_norm.weight": (self.head_size,)}
+        return {f"layers.{layer}.{name}": size for name, size in weights.items()}
+
+    def backbone_weights(self) -> dict[str, tuple[int, ...]]:
+        weights: dict[str, tuple[int, ...]] = {
+            "embedding.weight": (self.vocab_size, self.hidden_size),
+            "final_norm.weight": (self.hidden_size,),
+        }
+        for layer in range(self.layers):
+            weights |= self.layer_weights(layer)
+        return weights

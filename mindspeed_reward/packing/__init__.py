@@ -1,0 +1,1 @@
+"""Prefix trees and token budgets, in NumPy and plain Python."""

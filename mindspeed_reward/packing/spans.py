@@ -1,0 +1,52 @@
+"""Which keys each query of a micro-batch sees."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Run = tuple[int, int]  # rows [start, end)
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one branch. The keys end with the queries' own, so the mask is causal, aligned at the end."""
+
+    queries: int
+    key_runs: Sequence[Run]
+
+    @property
+    def keys(self) -> int:
+        return sum(end - start for start, end in self.key_runs)
+
+
+@dataclass(frozen=True)
+class AttentionSpans:
+    """Spans take the queries in order. A key row may serve many spans."""
+
+    spans: Sequence[Span]
+    # How many keys a query sees, its own included; None for all.
+    window: int | None = None
+
+    def query_ends(self) -> NDArray[np.int64]:
+        return np.cumsum([span.queries for span in self.spans], dtype=np.int64)
+
+    def key_ends(self) -> NDArray[np.int64]:
+        """Where each span's keys end in `key_rows`."""
+        return np.cumsum([span.keys for span in self.spans], dtype=np.int64)
+
+    def key_rows(self) -> NDArray[np.int64]:
+        """The rows to gather, span after span, for a variable-length kernel."""
+        return rows_of([run for span in self.spans for run in span.key_runs])
+
+    def bounds(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each span's first query, query end, first place in `key_rows`, and end there."""
+        query = key = 0
+        for span in self.spans:
+            yield query, query + span.queries, key, key + span.keys
+            query, key = query + span.queries, key + span.keys
+
+
+def rows_of(runs: Sequence[Run]) -> NDArray[np.int64]:
+    return np.concatenate([np.arange(start, end, dtype=np.int64) for start, end in [(0, 0), *runs]])

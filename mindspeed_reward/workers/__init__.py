@@ -1,0 +1,1 @@
+"""The Ray actors that drain an orchestrator's transfer dock."""
