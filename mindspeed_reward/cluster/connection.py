@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import secrets
 import shutil
 import signal
 import tempfile
@@ -20,6 +21,8 @@ _PRIVATE_HEAD_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",  # at Ray's low default priority, ranks starve beside a busy trainer
     "GLOO_SOCKET_IFNAME": "lo",
+    # Ray would save a token in the head's temporary home, where workers do not look. It caches one a process.
+    "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
 }
 _OBJECT_STORE_BYTES = 512 * 2**20  # only tokens and scores pass through it
 
