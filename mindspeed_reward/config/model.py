@@ -47,6 +47,8 @@ class ModelSettings(EngineSettings):
     type: Literal["model"] = "model"
     # For a head with several outputs: the index of the reward, or a weight for each output.
     output: int | list[float] | None = None
+    # In a RewardWorker: whether the policy's tokens are decoded and put under this model's own template.
+    retokenize: Literal["auto", "always", "never"] = "auto"
 
 
 class PerplexitySettings(EngineSettings):
