@@ -1,0 +1,4 @@
+from mindspeed_reward.cli import main
+
+if __name__ == "__main__":
+    main()

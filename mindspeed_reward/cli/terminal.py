@@ -1,0 +1,22 @@
+"""Standard error: notices and errors, in which a user's text is never markup or a terminal escape."""
+
+import logging
+import re
+import sys
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with control characters, other than tabs and line feeds, spelled out."""
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def say(text: str) -> None:
+    # sys.stderr is looked up each time, as a progress bar replaces it to keep lines above itself.
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(self.format(record))

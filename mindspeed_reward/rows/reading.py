@@ -1,0 +1,77 @@
+"""Rows and samples from an input in any format, which is recognised by its content."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from mindspeed_reward.errors import InputError
+from mindspeed_reward.rows.content import describe
+from mindspeed_reward.rows.forms import samples_from_row
+from mindspeed_reward.rows.json_rows import json_rows
+from mindspeed_reward.rows.parquet_rows import parquet_rows
+from mindspeed_reward.rows.source import FORMATS, Source
+from mindspeed_reward.rows.table_rows import find_header, table_rows
+from mindspeed_reward.rows.text import open_text
+from mindspeed_reward.types import Sample
+
+Location = str | os.PathLike[str] | Source
+
+_SNIFFED_CHARACTERS = 2**20
+_JSON_START = re.compile(r"[\s\ufeff]*(\{\s*[\"'}]|\[\s*[\[{\]]|\Z)")
+_JSON_NAME = re.compile(r"\.(nd)?jsonl?(\.\w+)?$", re.IGNORECASE)
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd (`zstd -dc FILE` can pipe it into `-`)",
+    b"\xff\xff\xff\xff": "an Arrow stream",
+    b"ARROW1": "an Arrow file",
+    b"\x1f\x8b": "compressed twice",
+    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the data)",
+}
+
+
+class Row(NamedTuple):
+    fields: dict[str, Any]
+    # The file and the line, for messages.
+    place: str
+
+
+def read_samples(source: Location, columns: Mapping[str, str] | None = None) -> Iterator[list[Sample]]:
+    """One list for each row."""
+    for position, row in enumerate(read_rows(source, columns)):
+        yield samples_from_row(row.fields, position, columns, row.place)
+
+
+def read_rows(source: Location, columns: Mapping[str, str] | None = None) -> Iterator[Row]:
+    """`columns` only helps to find a table's header. To read a pipe twice, pass an open Source."""
+    with nullcontext(source) if isinstance(source, Source) else Source(source) as opened:
+        for fields, place in _rows(opened, columns or {}):
+            if not isinstance(fields, dict):
+                raise InputError(f"{place}: a row must be an object with named fields, but this is {describe(fields)}.")
+            yield Row(fields, place)
+
+
+def _rows(source: Source, columns: Mapping[str, str]) -> Iterator[tuple[Any, str]]:
+    with source.open() as stream:
+        magic = stream.read(32)
+    if magic.startswith(b"PAR1"):
+        with source.open_for_seeking() as file:
+            yield from parquet_rows(file, source.name)
+        return
+    for mark, description in _OTHER_FORMATS.items():
+        if magic.startswith(mark):
+            raise InputError(f"{source.name} is {description}. Give the rows as {FORMATS}.")
+    with open_text(source) as text:
+        start = text.read(_SNIFFED_CHARACTERS)
+    header = None if _JSON_START.match(start) else find_header(start, columns)
+    # Where the content does not settle it, the name decides which reader explains what is wrong.
+    is_table = header is not None and (header.parts == 2 or not _JSON_NAME.search(source.name))
+    if header is None and not _JSON_NAME.search(source.name) and start.lstrip("\ufeff").lstrip()[:1] not in "[{":
+        raise InputError(
+            f"{source.name}, line 1: this is neither JSON nor a table with a header such as `prompt,response`. "
+            f"Give the rows as {FORMATS}."
+        )
+    with open_text(source) as text:
+        yield from table_rows(text, header) if header and is_table else json_rows(text)

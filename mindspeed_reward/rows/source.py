@@ -1,0 +1,118 @@
+"""An input's bytes: a file or a pipe, plain or compressed, readable from the start as often as needed."""
+
+import bz2
+import gzip
+import hashlib
+import lzma
+import os
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+from pathlib import Path
+from typing import IO, Any, cast
+
+from mindspeed_reward.errors import InputError
+from mindspeed_reward.rows.limits import MAX_DECOMPRESSED_BYTES
+
+BLOCK_BYTES = 2**20
+FORMATS = "JSON Lines, JSON, CSV, TSV or Parquet"
+
+_DECOMPRESSORS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+}
+
+
+class Source:
+    """`-` is standard input. A pipe is first copied to a file with no name, which the system removes with us."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        path = os.fspath(location)
+        self.name = "standard input" if path == "-" else path
+        # Found by the first reading and kept, so that a warning about it is given once.
+        self.encoding: str | None = None
+        if path == "-":
+            if sys.stdin is None or sys.stdin.isatty():
+                raise InputError("`-` reads rows from a pipe, but there is none. Pipe rows in, or name a file.")
+            self._file = _copied(sys.stdin.buffer)
+            return
+        self._file = _open_file(Path(path))
+        if not self._file.seekable():
+            with self._file as pipe:
+                self._file = _copied(pipe)
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def digest(self) -> str:
+        self._file.seek(0)
+        digest = hashlib.sha256()
+        while block := self._file.read(BLOCK_BYTES):
+            digest.update(block)
+        return digest.hexdigest()
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The decompressed bytes, from the start. One reading at a time."""
+        self._file.seek(0)
+        magic = self._file.read(10)
+        self._file.seek(0)
+        decompress = next((opener for pattern, opener in _DECOMPRESSORS.items() if re.match(pattern, magic)), None)
+        if decompress is None:
+            yield self._file
+            return
+        try:
+            with decompress(self._file) as stream:
+                yield stream
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise InputError(f"{self.name}: the compressed data is damaged or cut short ({error}).") from None
+
+    @contextmanager
+    def open_for_seeking(self) -> Iterator[IO[bytes]]:
+        """As `open`, but through a temporary copy where the input is compressed."""
+        with self.open() as stream:
+            if stream is self._file:
+                yield stream
+                return
+            with tempfile.TemporaryFile() as copy:
+                while block := stream.read(BLOCK_BYTES):
+                    copy.write(block)
+                    self.check_size(stream)
+                yield copy
+
+    def check_size(self, stream: IO[bytes]) -> None:
+        if stream is not self._file and stream.tell() > MAX_DECOMPRESSED_BYTES:
+            raise InputError(
+                f"{self.name}: it decompresses to more than the limit of {MAX_DECOMPRESSED_BYTES:,} bytes. Split it."
+            )
+
+
+def _copied(pipe: IO[bytes]) -> IO[bytes]:
+    copy = cast(IO[bytes], tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(pipe, copy, BLOCK_BYTES)
+    return copy
+
+
+def _open_file(path: Path) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        siblings = os.listdir(path.parent) if os.access(path.parent, os.R_OK) else []
+        close = get_close_matches(path.name, siblings, n=1, cutoff=0.75)
+        hint = f"Did you mean {path.with_name(close[0])}?" if close else f"Check the path; this is {Path.cwd()}."
+        raise InputError(f"{path}: there is no such file. {hint}") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a folder. Name one file in it, or pipe several into `-`.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
