@@ -1,8 +1,26 @@
 """The settings that every scorer takes."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+
+def _refuse_truth_value(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def _check_order(bounds: tuple[float, float]) -> tuple[float, float]:
+    if bounds[0] > bounds[1]:
+        raise ValueError("should be [low, high], the lower number first")
+    return bounds
+
+
+# Pydantic alone would read `on_error: false` as a score of 0.
+Number = Annotated[float, BeforeValidator(_refuse_truth_value)]
+Bounds = Annotated[tuple[Number, Number], AfterValidator(_check_order)]
 
 
 class Settings(BaseModel):
@@ -10,10 +28,23 @@ class Settings(BaseModel):
 
 
 class ScorerSettings(Settings):
-    weight: float = 1.0
+    weight: Number = 1.0
     when: dict[str, list[Any]] = Field(default_factory=dict)
-    on_error: Literal["fail", "group_mean"] | float = "fail"
-    max_failure_rate: float | None = Field(None, ge=0, le=1)
-    timeout: float | None = Field(None, gt=0)
-    clip: tuple[float, float] | None = None
+    on_error: Literal["fail", "group_mean"] | Number = "fail"
+    max_failure_rate: Number | None = Field(None, ge=0, le=1)
+    timeout: Number | None = Field(None, gt=0)
+    clip: Bounds | None = None
     strip_think: bool = False
+
+    @field_validator("when", mode="before")
+    @classmethod
+    def _list_values(cls, when: Any) -> Any:
+        if not isinstance(when, Mapping):
+            return when
+        listed = {}
+        for column, given in when.items():
+            values = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
+            if not values or not all(value is None or isinstance(value, str | int | float) for value in values):
+                raise ValueError(f"column {column!r} should have a value, or a list of values such as [gsm8k, math]")
+            listed[column] = values
+        return listed

@@ -1,5 +1,6 @@
 """What the pipeline asks of a scorer."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -16,7 +17,13 @@ class Scorer(ABC):
 
     @property
     def required_columns(self) -> Sequence[str]:
+        """Columns that the pipeline makes sure of: a sample that reaches `submit` has each under exactly this name."""
         return ()
+
+    @property
+    def runs_in_caller(self) -> bool:
+        """Whether `submit` does the work itself. The pipeline starts the other scorers first."""
+        return False
 
     @abstractmethod
     def submit(self, samples: Sequence[Sample]) -> list[Future[Score]]:
@@ -37,3 +44,33 @@ class Scorer(ABC):
 
     def close(self) -> None:  # noqa: B027
         """End every thread and process. Futures still open raise."""
+
+
+class TextScorer(Scorer):
+    """Measures a response in the calling thread, as that takes less time than handing it over would."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = timeout
+
+    @property
+    def runs_in_caller(self) -> bool:
+        return True
+
+    @abstractmethod
+    def measure(self, sample: Sample) -> Score: ...
+
+    def score(self, sample: Sample) -> Score:
+        started = time.monotonic()
+        score = self.measure(sample)
+        if self._timeout is not None and time.monotonic() - started > self._timeout:
+            return Score(error=f"timed out after {self._timeout:g} s")
+        return score
+
+    def submit(self, samples: Sequence[Sample]) -> list[Future[Score]]:
+        futures: list[Future[Score]] = [Future() for _ in samples]
+        for future, sample in zip(futures, samples, strict=True):
+            future.set_result(self.score(sample))
+        return futures
+
+
+NO_TEXT = Score(error="the row has only tokens, and this scorer reads text; give it a `response`")

@@ -1,0 +1,106 @@
+"""The settings of the scorers that call a server."""
+
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
+
+from mindspeed_reward.config.base import Number, ScorerSettings
+
+PLACEHOLDER = re.compile(r"\{\{\s*([^\W\d][\w-]*)\s*\}\}")
+
+
+def _check_url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should be a URL that starts with http:// or https://")
+    if parts.username or parts.password:
+        raise ValueError("should hold no password; put the key in an environment variable")
+    return url.strip()
+
+
+def _check_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("should be the name of an environment variable, not the key itself")
+    return name
+
+
+Url = Annotated[str, AfterValidator(_check_url)]
+VariableName = Annotated[str, AfterValidator(_check_variable)]
+
+
+class EndpointSettings(ScorerSettings):
+    concurrency: int = Field(32, ge=1, le=4096)
+    retries: int = Field(4, ge=0, le=100)
+    # Seconds before the first retry. Each later wait is twice as long.
+    backoff: Number = Field(0.5, ge=0)
+    # Seconds for one attempt; `timeout` covers a row's attempts together.
+    request_timeout: Number = Field(120, gt=0)
+
+
+class JudgeSettings(EndpointSettings):
+    type: Literal["judge"] = "judge"
+    base_url: Url
+    model: str = Field(min_length=1)
+    # None is OPENAI_API_KEY, which may be unset.
+    api_key_env: VariableName | None = None
+    # What to judge by, placed in our own template.
+    rubric: str | None = None
+    # The whole message instead, with {{ prompt }}, {{ response }} and {{ column }}.
+    template: str | None = None
+    verdict: Literal["text", "probabilities"] = "text"
+    # None is 0 to 10 for text, and 0 to 9 for probabilities, where a verdict must be one token.
+    scale: tuple[int, int] | None = None
+    # Words instead of a scale, each with its score.
+    choices: dict[str, Number] | None = None
+    max_tokens: int = Field(1024, ge=1)
+    temperature: Number = Field(0, ge=0)
+    # Added to each request, over our own fields. A null removes one of ours.
+    extra_body: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        return self.scale or (0, 10 if self.verdict == "text" else 9)
+
+    @field_validator("choices", mode="before")
+    @classmethod
+    def _spell_choices(cls, choices: Any) -> Any:
+        if not isinstance(choices, dict):
+            return choices
+        return {str(word) if isinstance(word, int) else word: value for word, value in choices.items()}
+
+    @model_validator(mode="after")
+    def _check_question(self) -> "JudgeSettings":
+        if self.rubric is not None and self.template is not None:
+            raise ValueError("give either `rubric` (what to judge by) or `template` (the whole message)")
+        if self.template is not None and "response" not in PLACEHOLDER.findall(self.template):
+            raise ValueError("`template` should hold {{ response }}, with two braces on each side")
+        if re.search(r"(?<!\{)\{(prompt|response)\}(?!\})", self.rubric or self.template or ""):
+            raise ValueError("write {{ prompt }} and {{ response }} with two braces on each side")
+        return self
+
+    @model_validator(mode="after")
+    def _check_verdicts(self) -> "JudgeSettings":
+        low, high = self.bounds
+        if low >= high:
+            raise ValueError("`scale` should be [low, high], the lower number first")
+        if self.verdict == "probabilities" and (low < 0 or high > 9):
+            raise ValueError("with `verdict: probabilities` a verdict is one token, so `scale` must lie within 0 to 9")
+        if self.choices is not None:
+            if self.scale is not None:
+                raise ValueError("give either `scale` or `choices`")
+            words = {word.strip().casefold() for word in self.choices} - {""}
+            if len(words) < 2 or len(words) != len(self.choices):
+                raise ValueError("`choices` should have two or more different words, such as {yes: 1, no: 0}")
+        return self
+
+
+class RemoteSettings(EndpointSettings):
+    type: Literal["remote"] = "remote"
+    url: Url
+    # None is MINDSPEED_REWARD_TOKEN, which may be unset.
+    token_env: VariableName | None = None
+    # Rows in one request.
+    batch_size: int = Field(64, ge=1)
+    request_timeout: Number = Field(600, gt=0)

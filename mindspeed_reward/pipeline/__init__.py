@@ -1,0 +1,5 @@
+"""Routes samples to scorers, runs those side by side, and combines their scores."""
+
+from mindspeed_reward.pipeline.api import Pipeline
+
+__all__ = ["Pipeline"]

@@ -1,0 +1,156 @@
+"""The `record` folder: what was scored and its results, as one JSON Lines file for each step and writer.
+
+A line is an input row with one response, so `score` reads a file too. Its `_record` field has the rest.
+"""
+
+import json
+import logging
+import os
+import re
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import psutil
+
+from mindspeed_reward.errors import ConfigError, InputError
+from mindspeed_reward.scorers.json_rows import CONTENT_FIELDS, json_safe, sample_as_row
+from mindspeed_reward.types import Reward, Sample
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# Rows from `submit` belong to no call, so a pause this long between them starts a new step.
+STEP_GAP_SECONDS = 30.0
+_FILE_NAME = re.compile(r"step-(?P<step>\d+)-(?P<pid>\d+)-[0-9a-f]+\.jsonl")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    step: int
+    # Its `group_key` includes the step: a prompt that comes back later is another group.
+    sample: Sample
+    reward: Reward
+
+
+class Recorder:
+    """Never shares a file with another writer. A failed write is logged, as it must not cost a run its rewards."""
+
+    def __init__(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            self._step = _last_earlier_step(folder)
+        except OSError as error:
+            raise ConfigError(f"record: cannot write in {folder}: {error.strerror}. Name another folder.") from None
+        self._folder = folder
+        self._writer = f"{os.getpid()}-{secrets.token_hex(4)}"
+        self._lock = threading.RLock()
+        self._stream: BinaryIO | None = None
+        self._appended_at = 0.0
+        self._failing = False
+
+    def write_step(self, samples: Sequence[Sample], rewards: Sequence[Reward]) -> None:
+        with self._lock:
+            self.end_stream()
+            self._step += 1
+            step, path = self._step, self._path()
+        unfinished = path.with_name(f".{path.name}.part")
+        try:
+            with unfinished.open("wb") as file:
+                file.writelines(_line(step, sample, reward) for sample, reward in zip(samples, rewards, strict=True))
+            unfinished.replace(path)
+        except OSError as error:
+            logger.warning("step %d is not recorded in %s: %s", step, self._folder, error.strerror)
+            with suppress(OSError):
+                unfinished.unlink()
+
+    def append(self, sample: Sample, reward: Reward) -> None:
+        with self._lock:
+            now = time.monotonic()
+            if now - self._appended_at > STEP_GAP_SECONDS:
+                self.end_stream()
+            self._appended_at = now
+            if self._failing:
+                return
+            try:
+                if self._stream is None:
+                    self._step += 1
+                    self._stream = self._path().open("xb")
+                self._stream.write(_line(self._step, sample, reward))
+                self._stream.flush()
+            except OSError as error:
+                self._failing = True
+                logger.warning(
+                    "the rest of step %d is not recorded in %s: %s", self._step, self._folder, error.strerror
+                )
+
+    def end_stream(self) -> None:
+        with self._lock:
+            stream, self._stream, self._failing = self._stream, None, False
+            if stream is not None:
+                with suppress(OSError):  # `append` has logged it
+                    stream.close()
+
+    def _path(self) -> Path:
+        return self._folder / f"step-{self._step:06d}-{self._writer}.jsonl"
+
+
+def is_record(path: str | os.PathLike[str]) -> bool:
+    return Path(path).is_dir() and bool(_step_files(Path(path)))
+
+
+def read_record(folder: str | os.PathLike[str]) -> Iterator[Recorded]:
+    """Every recorded response, in order of step. The run may still be writing."""
+    if not is_record(folder):
+        raise InputError(f"{folder} has no recorded step. Give the folder that a config's `record` names.")
+    for step, _, path in _step_files(Path(folder)):
+        with path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                place = f"{path}, line {number}"
+                try:
+                    if line.strip():
+                        yield _read_line(step, line, place)
+                except (ValueError, KeyError, TypeError, AttributeError):
+                    if line.endswith(b"\n"):
+                        raise InputError(f"{place}: this is not a recorded row. Remove the line.") from None
+                    logger.warning("%s is unfinished, and is left out", place)
+
+
+def _line(step: int, sample: Sample, reward: Reward) -> bytes:
+    record = {"version": FORMAT_VERSION, "step": step, "time": round(time.time(), 3), "group_key": sample.group_key}
+    if sample.templated is not None:
+        record["templated"] = sample.templated
+    row = {**sample_as_row(sample), "_record": {**record, "result": json_safe(reward.to_dict())}}
+    # A lone surrogate comes out as its JSON escape.
+    return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+
+
+def _read_line(step: int, line: bytes, place: str) -> Recorded:
+    row = json.loads(line)
+    record = row.pop("_record")
+    if record["version"] != FORMAT_VERSION:
+        raise InputError(f"{place} has record format {record['version']}. Upgrade mindspeed-reward to read it.")
+    reward = Reward(**record["result"])
+    fields = {name: row.pop(name, None) for name in ("id", "group", *CONTENT_FIELDS)}
+    group_key = f"{step}:{record['group_key']}"
+    sample = Sample(index=reward.index, group_key=group_key, templated=record.get("templated"), columns=row, **fields)
+    return Recorded(step, sample, reward)
+
+
+def _step_files(folder: Path) -> list[tuple[int, int, Path]]:
+    matches = ((_FILE_NAME.fullmatch(path.name), path) for path in folder.iterdir())
+    return sorted((int(match["step"]), int(match["pid"]), path) for match, path in matches if match)
+
+
+def _last_earlier_step(folder: Path) -> int:
+    """A resumed run goes on counting. What other processes wrote in our lifetime is this run's, from other ranks."""
+    started = psutil.Process().create_time() + 1  # it is known to the second
+    earlier = (step for step, pid, path in _step_files(folder) if pid == os.getpid() or path.stat().st_mtime < started)
+    return max(earlier, default=0)

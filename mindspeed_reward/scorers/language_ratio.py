@@ -1,0 +1,50 @@
+"""The share of a response's letters that belong to one script."""
+
+import re
+import unicodedata
+
+from mindspeed_reward.config.text import LanguageRatioSettings
+from mindspeed_reward.scorers.base import NO_TEXT, TextScorer
+from mindspeed_reward.scorers.words import HAN, KANA, THAI
+from mindspeed_reward.types import Sample, Score
+
+_SCRIPTS = {
+    "chinese": HAN,
+    "japanese": HAN + KANA,
+    "korean": "\u1100-\u11ff\u3130-\u318f\uac00-\ud7af",
+    "latin": "A-Za-z\u00c0-\u02af\u1e00-\u1eff",
+    "cyrillic": "\u0400-\u052f",
+    "greek": "\u0370-\u03ff\u1f00-\u1fff",
+    "arabic": "\u0600-\u06ff\u0750-\u077f\u08a0-\u08ff",
+    "hebrew": "\u0590-\u05ff",
+    "devanagari": "\u0900-\u097f",
+    "thai": THAI,
+}
+# No part can run past its own opening mark, so the search takes linear time.
+_CODE = re.compile(
+    r"""
+      ```(?:(?!```).)*```  |  `[^`\n]+`
+    | \$\$[^$]+\$\$  |  \$(?!\s)[^$\n]+(?<!\s)\$(?!\d)
+    | \\\((?:(?!\\[()]).)*\\\)  |  \\\[(?:(?!\\[\[\]]).)*\\\]
+    | \\[A-Za-z]+  |  </?(?:think|answer)>
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+
+
+class LanguageRatioScorer(TextScorer):
+    def __init__(self, settings: LanguageRatioSettings) -> None:
+        super().__init__(settings.timeout)
+        self._settings = settings
+        self._script = re.compile(f"[{_SCRIPTS[settings.script]}]+")
+
+    def measure(self, sample: Sample) -> Score:
+        text = sample.response_text
+        if text is None:
+            return NO_TEXT
+        if self._settings.ignore_code:
+            text = _CODE.sub(" ", text)
+        letters = "".join(filter(str.isalpha, unicodedata.normalize("NFKC", text)))
+        if not letters:
+            return Score(self._settings.empty)
+        return Score(sum(map(len, self._script.findall(letters))) / len(letters))
