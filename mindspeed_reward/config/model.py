@@ -35,8 +35,8 @@ class EngineSettings(ScorerSettings):
     overlong: Literal["fail", "truncate"] = "fail"
     # Tokens in one micro-batch; None suits the device.
     token_budget: int | None = Field(None, ge=1)
-    # Megabytes of keys and values that each rank keeps for hot prefixes; 0 turns the cache off.
-    cache_mb: float = Field(512, ge=0)
+    # Megabytes of keys and values that each rank keeps for hot prefixes; 0 is off, and None suits the device.
+    cache_mb: float | None = Field(None, ge=0)
     # CPU threads for each rank; None shares the cores among the ranks.
     threads: int | None = Field(None, ge=1)
     # Seconds that a rank waits for another before it raises.

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = NDArray[np.int32]
+from mindspeed_reward.packing.tree import Tokens
 
 
 class Task(Enum):

@@ -26,6 +26,12 @@ class ModelShape:
     # By layer: how many tokens a query sees, itself included. Other layers see all.
     windows: Mapping[int, int] = field(default_factory=dict)
 
+    @property
+    def key_cost(self) -> float:
+        """The arithmetic of attending to one key, as a share of one token's matrix products."""
+        per_hidden_unit = 2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.ffn_size
+        return 2 * self.heads * self.head_size / (self.hidden_size * per_hidden_unit)
+
     def layer_weights(self, layer: int) -> dict[str, tuple[int, ...]]:
         """The name and whole shape of each weight in a layer. Matrices are [outputs, inputs]."""
         hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size

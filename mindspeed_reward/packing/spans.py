@@ -11,7 +11,7 @@ Run = tuple[int, int]  # rows [start, end)
 
 
 class Span(NamedTuple):
-    """Consecutive tokens of one branch. The keys end with the queries' own, so the mask is causal, aligned at the end."""
+    """Consecutive tokens of one branch. The keys end with the queries' own: a causal mask, aligned at the end."""
 
     queries: int
     key_runs: Sequence[Run]
@@ -50,3 +50,14 @@ class AttentionSpans:
 
 def rows_of(runs: Sequence[Run]) -> NDArray[np.int64]:
     return np.concatenate([np.arange(start, end, dtype=np.int64) for start, end in [(0, 0), *runs]])
+
+
+def slice_runs(runs: Sequence[Run], first: int, last: int) -> list[Run]:
+    """The runs that hold `rows_of(runs)[first:last]`."""
+    sliced, depth = [], 0
+    for start, end in runs:
+        low, high = max(start, start + first - depth), min(end, start + last - depth)
+        if low < high:
+            sliced.append((low, high))
+        depth += end - start
+    return sliced

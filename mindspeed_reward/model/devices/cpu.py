@@ -1,0 +1,76 @@
+"""The CPU: oneDNN where it is faster, and our own kernels where there is a C compiler."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+from mindspeed_reward.model.devices.base import Attention, Device
+from mindspeed_reward.model.devices.cpu_kernels import load_kernels
+from mindspeed_reward.model.devices.onednn import PackedGatedProjection, PackedProjection, onednn_is_faster
+from mindspeed_reward.packing.spans import AttentionSpans
+
+_QUERY_BLOCK = 256
+
+
+class CpuDevice(Device):
+    name = "cpu"
+    backend = "gloo"
+    token_budget = 1024  # larger activations leave the processor's cache
+    cache_mb = 512
+    torch_device = torch.device("cpu")
+
+    def describe(self) -> str:
+        details = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.+)", details.read_text()) if details.exists() else None
+        return f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        return super().is_out_of_memory(error) or "can't allocate memory" in str(error)
+
+    def projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
+        return PackedProjection(weight, bias) if onednn_is_faster(weight.dtype) else super().projection(weight, bias)
+
+    def gated_projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
+        if onednn_is_faster(weight.dtype):
+            return PackedGatedProjection(weight, bias)
+        return super().gated_projection(weight, bias)
+
+    def prepare_attention(self, spans: AttentionSpans, dtype: torch.dtype, head_size: int) -> Attention:
+        kernels = load_kernels(dtype)
+        return (
+            kernels.prepare_attention(spans) if kernels and kernels.can_attend(head_size) else _torch_attention(spans)
+        )
+
+    def rms_norm(self, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        return (load_kernels(states.dtype) or super()).rms_norm(states, weight, epsilon)
+
+    def rotate(self, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        return (load_kernels(states.dtype) or super()).rotate(states, cos, sin)
+
+
+def _torch_attention(spans: AttentionSpans) -> Attention:
+    """A block of queries at a time, over only the keys that it can see."""
+    key_rows = torch.from_numpy(spans.key_rows())
+
+    def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        output = torch.empty_like(queries)
+        for query_start, query_end, key_start, key_end in spans.bounds():
+            rows = key_rows[key_start:key_end]
+            span_keys, span_values, window = keys[rows], values[rows], spans.window or len(rows)
+            for start in range(query_start, query_end, _QUERY_BLOCK):
+                end = min(start + _QUERY_BLOCK, query_end)
+                own_keys = torch.arange(start, end) + len(rows) - query_end
+                seen = slice(max(0, int(own_keys[0]) - window + 1), int(own_keys[-1]) + 1)
+                distance = own_keys[:, None] - torch.arange(seen.start, seen.stop)
+                parts = (
+                    part.transpose(0, 1)[None] for part in (queries[start:end], span_keys[seen], span_values[seen])
+                )
+                visible = (distance >= 0) & (distance < window)
+                block = F.scaled_dot_product_attention(*parts, attn_mask=visible, enable_gqa=True)
+                output[start:end] = block[0].transpose(0, 1)
+        return output
+
+    return attend

@@ -1,0 +1,94 @@
+"""Builds and calls cpu_kernels.c. torch's own CPU attention has no variable-length form, and on some CPUs runs at a
+third of the matrix-product rate."""
+
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from mindspeed_reward.model.devices.base import Attention
+from mindspeed_reward.packing.spans import AttentionSpans
+
+logger = logging.getLogger(__name__)
+
+_SOURCE = Path(__file__).with_suffix(".c")
+_FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
+_TYPE_FLAGS = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
+
+
+class CpuKernels:
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+
+    @staticmethod
+    def can_attend(head_size: int) -> bool:
+        return head_size % 4 == 0 and head_size <= 512  # whole tiles, which fit on a thread's stack
+
+    def prepare_attention(self, spans: AttentionSpans) -> Attention:
+        bounds = torch.from_numpy(np.array(list(spans.bounds()), dtype=np.int64))
+        key_rows = torch.from_numpy(spans.key_rows())
+
+        def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+            queries, keys, values = queries.contiguous(), _dense_rows(keys), _dense_rows(values)
+            output = torch.empty_like(queries)
+            tensors = output, queries, keys, keys.stride(0), values, values.stride(0)
+            self._call(
+                "attend", *tensors, queries.shape[1], *keys.shape[1:], bounds, len(bounds), key_rows, spans.window or 0
+            )
+            return output
+
+        return attend
+
+    def rms_norm(self, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        states = states.contiguous()
+        output, size = torch.empty_like(states), states.shape[-1]
+        self._call("rms_norm", output, states, weight.to(states.dtype), states.numel() // size, size, float(epsilon))
+        return output
+
+    def rotate(self, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+        states, output = _dense_rows(states), states.new_empty(states.shape)
+        self._call("rotate", output, states, states.stride(0), cos.contiguous(), sin.contiguous(), *states.shape)
+        return output
+
+    def _call(self, function: str, *arguments: torch.Tensor | int | float) -> None:
+        getattr(self._library, function)(*map(_to_c, (*arguments, torch.get_num_threads())))
+
+
+def _to_c(value: torch.Tensor | int | float) -> object:
+    if isinstance(value, torch.Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
+
+
+def _dense_rows(states: torch.Tensor) -> torch.Tensor:
+    """[tokens, heads, size], with gaps allowed only between tokens."""
+    return states if states.stride()[1:] == (states.shape[2], 1) else states.contiguous()
+
+
+@cache
+def load_kernels(dtype: torch.dtype) -> CpuKernels | None:
+    """None where they cannot be built. A build takes under a second and is for this very CPU, so none is kept."""
+    if dtype not in _TYPE_FLAGS:
+        return None
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    try:
+        with tempfile.TemporaryDirectory(prefix="mindspeed-reward-kernels-") as folder:
+            library = os.path.join(folder, "kernels.so")
+            command = [*compiler, *_FLAGS, *_TYPE_FLAGS[dtype], str(_SOURCE), "-o", library, "-lm"]
+            subprocess.run(command, check=True, capture_output=True, timeout=120, env=os.environ | {"TMPDIR": folder})
+            return CpuKernels(ctypes.CDLL(library))
+    except (OSError, subprocess.SubprocessError) as error:
+        logger.warning(
+            "The CPU kernels could not be built with %s (%s), so torch's slower ones are used; scores are the same. "
+            "Install gcc, or set CC to a compiler with OpenMP.",
+            compiler[0],
+            type(error).__name__,
+        )
+        return None

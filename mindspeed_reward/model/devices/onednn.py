@@ -1,0 +1,54 @@
+"""Matrix products through oneDNN, with prepacked weights and the activation, gate and residual fused in."""
+
+import time
+from functools import cache
+
+import torch
+
+from mindspeed_reward.model.devices.base import Projection
+
+_TYPICAL_ROWS = 512
+
+
+class PackedProjection(torch.nn.Module):
+    """Keeps only the packed copy of the weight."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
+
+    def forward(self, states: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        return self.activated(states, "none") if residual is None else self.combined(states, "add", residual)
+
+    def activated(self, states: torch.Tensor, activation: str) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise(states, self._weight, self._bias, activation, [], "")
+
+    def combined(self, states: torch.Tensor, operation: str, other: torch.Tensor) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise.binary(states, other, self._weight, self._bias, operation)
+
+
+class PackedGatedProjection(torch.nn.Module):
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.gate, self.up = map(PackedProjection, weight.chunk(2), (None, None) if bias is None else bias.chunk(2))
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return self.up.combined(states, "mul", self.gate.activated(states, "swish"))
+
+
+@cache
+def onednn_is_faster(dtype: torch.dtype) -> bool:
+    """Measured, as it differs by CPU: from a tenth slower than torch's default library to over twice as fast."""
+    states, weight = torch.ones(_TYPICAL_ROWS, 512, dtype=dtype), torch.ones(1024, 512, dtype=dtype)
+    try:
+        contenders = [PackedProjection(weight, None), Projection(weight, None)]
+        contenders[0](states)
+    except (AttributeError, RuntimeError):  # built without oneDNN, or no such type on this CPU
+        return False
+    best = [float("inf")] * 2
+    for _ in range(5):
+        for place, projection in enumerate(contenders):
+            start = time.perf_counter()
+            projection(states)
+            best[place] = min(best[place], time.perf_counter() - start)
+    return best[0] < 1.1 * best[1]  # fusing is worth about a tenth

@@ -1,0 +1,160 @@
+"""Real processes on real Ray, over gloo."""
+
+import os
+import signal
+import threading
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from mindspeed_reward.cluster.connection import ray_connection
+from mindspeed_reward.cluster.replicas import ReplicaPool
+from mindspeed_reward.config.model import ModelSettings
+from mindspeed_reward.errors import ConfigError, RankError
+from mindspeed_reward.model.checkpoints.huggingface import HuggingFaceCheckpoint
+from mindspeed_reward.model.engine import EngineInfo, EngineResult, Task
+from mindspeed_reward.model.layers import PrefixTreeLayer
+from mindspeed_reward.model.replica import Replica
+from tests.engine.rows import assert_exact, engine_for, tree_of_rows
+from tests.tiny_models import reference_log_likelihoods, reference_scores, save_tiny_model
+
+ROWS = tree_of_rows()
+# Three layers, and a vocabulary and an MLP that two ranks cannot share evenly.
+UNEVEN = {"vocab_size": 289, "intermediate_size": 97}
+MODELS = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with ray_connection():
+        yield
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    return [
+        save_tiny_model(tmp_path_factory.mktemp(family), family, num_labels=2, **UNEVEN, **config)
+        for family, config in MODELS.items()
+    ]
+
+
+class SideBySide:
+    """Several real engines on one set of ranks, as starting ranks is what takes the time."""
+
+    def __init__(self, builders, device, place):
+        self.engines = [build(device, place) for build in builders]
+        self.info = EngineInfo(289, 2048, sum(engine.info.outputs for engine in self.engines))
+
+    def run(self, sequences, response_starts):
+        results = [engine.run(sequences, response_starts) for engine in self.engines]
+        errors = {place: cause for result in results for place, cause in result.errors.items()}
+        return EngineResult(np.hstack([result.values for result in results]), results[0].tokens_computed, errors)
+
+
+def replica_builder(folder, task=Task.REWARD, **settings):
+    return partial(Replica, HuggingFaceCheckpoint(folder), ModelSettings(**settings), task)
+
+
+def pool_of(build, parallel, **settings):
+    return closing(ReplicaPool(build, ModelSettings(device="cpu", parallel=parallel, **settings), key_cost=0.01))
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [{"tp": 2}, {"pp": 2}, {"cp": 2}, {"dp": 2}, {"tp": 2, "pp": 2, "cp": 2}],
+    ids=lambda parallel: "-".join(parallel),
+)
+def test_every_family_matches_transformers_at_every_layout(folders, parallel):
+    caches = [{}, {"cache_mb": 0}, {"cache_mb": 0.03}, {"cache_mb": 0.1}]
+    builders = [
+        replica_builder(folder, token_budget=150, **cache) for folder, cache in zip(folders, caches, strict=True)
+    ]
+    expected = np.hstack([reference_scores(folder, ROWS) for folder in folders])
+    with pool_of(partial(SideBySide, builders), parallel) as pool:
+        first = pool.run(ROWS)
+        assert_exact(first, expected)
+        again = pool.run(ROWS[::-1])
+        assert_exact(again, expected[::-1])
+        assert again.tokens_computed < first.tokens_computed / 10
+        lone = [len(row) for row in ROWS].index(1)  # fewer tokens than context ranks
+        assert_exact(pool.run([ROWS[lone]]), expected[[lone]])
+
+
+def short_of_memory(build, device, place):
+    """Only one rank runs out, between two of a layer's collectives."""
+    feed_forward = PrefixTreeLayer._feed_forward
+
+    def with_room_for_90_tokens(layer, states):
+        if place.rank == 1 and len(states) > 90:
+            torch.empty(2**60, dtype=torch.uint8)
+        return feed_forward(layer, states)
+
+    PrefixTreeLayer._feed_forward = with_room_for_90_tokens
+    return build(device, place)
+
+
+def test_log_likelihoods_are_exact_when_one_of_four_ranks_runs_out_of_memory(tmp_path):
+    folder = save_tiny_model(tmp_path, causal=True, **UNEVEN)
+    rows = [row for row in ROWS if len(row) > 1]
+    starts = [len(row) - min(5, len(row) - 1) for row in rows]
+    build = partial(short_of_memory, replica_builder(folder, Task.LOG_LIKELIHOOD))
+    with pool_of(build, {"tp": 2, "cp": 2}) as pool:
+        assert_exact(pool.run(rows, starts), reference_log_likelihoods(folder, rows, starts))
+
+
+def rank_processes():
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if child.status() != "zombie" and child.cmdline()[0].startswith("ray::_Rank")]
+
+
+def test_a_killed_or_stalled_rank_is_named_and_its_rows_are_scored_again(folders, caplog):
+    expected = reference_scores(folders[0], ROWS)
+    with closing(engine_for(folders[0], parallel={"pp": 2})) as pool:
+        newest = max(rank_processes(), key=lambda process: process.pid)
+        newest.suspend()
+        threading.Timer(1, newest.kill).start()
+        assert_exact(pool.run(ROWS), expected)
+    assert "of replica 0 (tp 0, cp 0, pp " in caplog.text
+    assert "died" in caplog.text
+
+
+class Fatal:
+    info = EngineInfo(289, 2048, 1)
+
+    def __init__(self, device, place):
+        pass
+
+    def run(self, sequences, response_starts):
+        os.kill(os.getpid(), signal.SIGSTOP if sequences[0][0] else signal.SIGKILL)
+
+
+def test_rows_that_kill_every_replica_end_in_an_error():
+    with pool_of(Fatal, {}) as pool, pytest.raises(RankError, match=r"Rank 0 of replica 0 .* died.* 3 times"):
+        pool.run([np.zeros(3, dtype=np.int32)])
+
+
+def test_inside_a_host_with_a_process_group_one_rank_is_another_process(folders):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with closing(engine_for(folders[0])) as engine:
+            assert isinstance(engine, ReplicaPool)
+            engine.sleep()
+            engine.wake()
+            assert_exact(engine.run(ROWS), reference_scores(folders[0], ROWS))
+        torch.distributed.barrier()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_an_impossible_layout_is_refused_before_any_rank_starts(folders):
+    with pytest.raises(ConfigError, match="tp can be 1 or 2"):
+        engine_for(folders[0], parallel={"tp": 4})
