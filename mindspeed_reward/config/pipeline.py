@@ -2,36 +2,35 @@
 
 import os
 from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from pydantic import Field, SerializeAsAny, ValidationError, field_validator
 
 from mindspeed_reward.config.base import Number, ScorerSettings, Settings
+from mindspeed_reward.config.checks import CodeSettings, FormatSettings, MathSettings, PythonSettings
+from mindspeed_reward.config.judge import JudgeSettings, RemoteSettings
+from mindspeed_reward.config.model import ModelSettings, PerplexitySettings
 from mindspeed_reward.config.problems import describe_problems, nearest
+from mindspeed_reward.config.text import LanguageRatioSettings, LengthSettings, RepetitionSettings
 from mindspeed_reward.config.yaml_file import read_yaml
 from mindspeed_reward.errors import ConfigError
 
-# A scorer's type -> the module in this package that has its settings, and their class.
-SCORER_TYPES = {
-    "model": ("model", "ModelSettings"),
-    "math": ("checks", "MathSettings"),
-    "format": ("checks", "FormatSettings"),
-    "code": ("checks", "CodeSettings"),
-    "judge": ("judge", "JudgeSettings"),
-    "perplexity": ("model", "PerplexitySettings"),
-    "repetition": ("text", "RepetitionSettings"),
-    "length": ("text", "LengthSettings"),
-    "language_ratio": ("text", "LanguageRatioSettings"),
-    "python": ("checks", "PythonSettings"),
-    "remote": ("judge", "RemoteSettings"),
+SCORER_TYPES: dict[str, type[ScorerSettings]] = {
+    "model": ModelSettings,
+    "math": MathSettings,
+    "format": FormatSettings,
+    "code": CodeSettings,
+    "judge": JudgeSettings,
+    "perplexity": PerplexitySettings,
+    "repetition": RepetitionSettings,
+    "length": LengthSettings,
+    "language_ratio": LanguageRatioSettings,
+    "python": PythonSettings,
+    "remote": RemoteSettings,
 }
-
-
-def settings_class(scorer_type: str) -> type[ScorerSettings]:
-    module, name = SCORER_TYPES[scorer_type]
-    return getattr(import_module(f"mindspeed_reward.config.{module}"), name)
+# The setting of each type that holds a folder or a hub name.
+_FOLDER_KEYS = {"model": "model", "perplexity": "model", "length": "tokenizer"}
 
 
 class PipelineConfig(Settings):
@@ -105,7 +104,7 @@ def _read_scorer(name: object, given: Any) -> ScorerSettings:
     if scorer_type not in SCORER_TYPES:
         hint = nearest(scorer_type, SCORER_TYPES)
         raise ConfigError(f"scorers.{name}.type: unknown type {scorer_type!r}; the nearest is '{hint}'. {types}")
-    model = settings_class(scorer_type)
+    model = SCORER_TYPES[scorer_type]
     try:
         return model.model_validate({key: _path_as_text(value) for key, value in given.items()})
     except ValidationError as error:
@@ -117,18 +116,17 @@ def _path_as_text(value: Any) -> Any:
 
 
 def _anchor_paths(settings: ScorerSettings, folder: Path) -> ScorerSettings:
-    changes = {}
-    for key in {"model": ["model"], "perplexity": ["model"], "length": ["tokenizer"]}.get(type_of(settings), []):
-        name = getattr(settings, key)
-        # Anything else is a hub name, which never starts with a dot or a tilde.
-        if name and (os.path.exists(_absolute(name, folder)) or name.startswith((".", "~"))):
-            changes[key] = _absolute(name, folder)
-    function = getattr(settings, "function", None)
-    if isinstance(function, str):
-        file, _, attribute = function.rpartition(":")
-        if file.endswith(".py"):
-            changes["function"] = f"{_absolute(file, folder)}:{attribute}"
-    return settings.model_copy(update=changes) if changes else settings
+    if isinstance(settings, PythonSettings):
+        try:
+            return settings.relative_to(folder)
+        except (OSError, RuntimeError, ValueError):
+            raise ConfigError(f"function: {settings.function!r} does not start with a usable path") from None
+    key = _FOLDER_KEYS.get(type_of(settings))
+    name = key and getattr(settings, key)
+    # Anything else is a hub name, which never starts with a dot or a tilde.
+    if key and name and (os.path.exists(_absolute(name, folder)) or name.startswith((".", "~"))):
+        return settings.model_copy(update={key: _absolute(name, folder)})
+    return settings
 
 
 def _absolute(path: str | Path, folder: Path) -> str:

@@ -1,0 +1,221 @@
+"""Calling a JSON endpoint from a background event loop: a limit on calls at once, retries and time-outs."""
+
+import asyncio
+import ipaddress
+import json
+import os
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any, TypeVar
+
+import httpx
+
+from mindspeed_reward.config.judge import EndpointSettings
+from mindspeed_reward.errors import ConfigError, RewardError
+
+T = TypeVar("T")
+
+MAX_BACKOFF_SECONDS = 30.0
+MAX_RETRY_AFTER_SECONDS = 300.0
+# After this many calls in a row found the server down, each call gets one attempt, until the server answers again.
+CALLS_UNTIL_DOWN = 100
+
+# Our own, so that a retry draws nothing from the host's seeded generator.
+_jitter = random.Random()
+
+
+class CallError(Exception):
+    """A call has no usable answer. The message becomes a row's error."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class RetryableError(CallError):
+    """Another attempt may do better."""
+
+    def __init__(self, message: str, *, down: bool = False, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.down, self.retry_after = down, retry_after
+
+
+def read_secret(variable: str | None, default: str) -> str | None:
+    """A variable that the config names must be set; the default one need not be."""
+    secret = os.environ.get(variable or default, "").strip()
+    if variable and not secret:
+        raise ConfigError("the environment variable that should hold its key is not set. Export it, or name another.")
+    if not (secret.isascii() and secret.isprintable()):
+        raise ConfigError(f"{variable or default} holds a character that an HTTP header cannot carry.")
+    return secret or None
+
+
+class Endpoint:
+    def __init__(self, url: str, path: str, settings: EndpointSettings, secret: str | None) -> None:
+        """`path` is added to `url`, unless the user wrote it there."""
+        try:
+            base = httpx.URL(url)
+            self._url = base.copy_with(path=base.path.rstrip("/").removesuffix(path) + path)
+        except (httpx.InvalidURL, ValueError) as error:
+            raise ConfigError(f"its URL cannot be used: {error}") from None
+        self._shown_url = self._url.copy_with(query=None)  # some servers take their key there
+        self._settings, self._secret = settings, secret
+        self._new_client = partial(
+            httpx.AsyncClient,
+            headers={"Content-Type": "application/json", **({"Authorization": f"Bearer {secret}"} if secret else {})},
+            timeout=None,
+            verify=httpx.create_ssl_context(),
+            trust_env=not _is_loopback(self._url.host),  # a proxy cannot reach this machine's loopback
+        )
+        # One client for each call in flight, as httpx's own pool takes time quadratic in its connections.
+        self._idle_clients = [self._new_client()]
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._calls_down = 0
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+        self._open_futures: set[Future[Any]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._closed = False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._run_loop, name="mindspeed-reward-http", daemon=True)
+        self._thread.start()
+
+    def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
+        """From any thread: run `work` on the loop, once fewer than `concurrency` others are running."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        with self._lock:
+            if self._closed:
+                raise RewardError("this scorer is closed")
+            self._open_futures.add(future)
+            self._loop.call_soon_threadsafe(self._spawn, self._fulfil(work, future))
+        return future
+
+    async def call(self, body: Any, read: Callable[[Any], T]) -> T:
+        """Post `body` until `read` accepts the answer, or raise CallError.
+
+        `read` asks for another attempt with a RetryableError, and may change `body` first.
+        """
+        try:
+            return await asyncio.wait_for(self._retry(body, read), self._settings.timeout)
+        except asyncio.TimeoutError:
+            raise CallError(f"timed out after {self._settings.timeout:g} s, calling {self._shown_url}") from None
+
+    def quote(self, text: str, keep_end: bool = False) -> str:
+        """A server's words, short and without the key, which some repeat when they refuse it."""
+        text = " ".join((text.replace(self._secret, "[key]") if self._secret else text).split())
+        return text if len(text) <= 300 else f"...{text[-300:]}" if keep_end else f"{text[:300]}..."
+
+    def take_counts(self) -> dict[str, float]:
+        with self._lock:
+            counts, self._counts = self._counts, Counter()
+        return {"requests": counts["requests"], "retries": counts["retries"]}
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            unfinished, self._open_futures = self._open_futures, set()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+        for future in unfinished:
+            future.set_exception(RewardError("the scorer was closed before it had an answer"))
+        if threading.current_thread() is not self._thread:
+            self._thread.join(5)
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        self._loop.run_until_complete(self._shut_down())
+        self._loop.close()
+
+    async def _shut_down(self) -> None:
+        while self._tasks:  # httpx can swallow a cancellation that comes while it connects
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=0.1)
+        for client in self._idle_clients:
+            await client.aclose()
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = self._loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _fulfil(self, work: Callable[[], Awaitable[T]], future: Future[T]) -> None:
+        try:
+            async with self._slots:
+                finish = partial(future.set_result, await work())
+        except Exception as error:
+            finish = partial(future.set_exception, error)
+        with self._lock:
+            if future not in self._open_futures:
+                return
+            self._open_futures.remove(future)
+        finish()
+
+    async def _retry(self, body: Any, read: Callable[[Any], T]) -> T:
+        attempt = 0
+        while True:
+            with self._lock:
+                self._counts.update(requests=1, retries=int(attempt > 0))
+            try:
+                return read(await self._post(body))
+            except RetryableError as error:
+                if error.retry_after > MAX_RETRY_AFTER_SECONDS:
+                    raise CallError(f"{error} (it asks for a wait of {error.retry_after:.0f} s)") from None
+                if attempt == self._settings.retries or (error.down and self._calls_down >= CALLS_UNTIL_DOWN):
+                    self._calls_down += error.down
+                    raise CallError(f"{error} (after {attempt + 1} attempt{'s' if attempt else ''})") from None
+                backoff = min(self._settings.backoff * 2**attempt, max(self._settings.backoff, MAX_BACKOFF_SECONDS))
+                # Rows that failed together should not all come back together.
+                await asyncio.sleep(max(error.retry_after, backoff) + _jitter.uniform(0, backoff / 4))
+            attempt += 1
+
+    async def _post(self, body: Any) -> Any:
+        client = self._idle_clients.pop() if self._idle_clients else self._new_client()
+        limit = self._settings.request_timeout
+        try:
+            response = await asyncio.wait_for(client.post(self._url, content=json.dumps(body)), limit)
+        except asyncio.TimeoutError:
+            raise RetryableError(f"{self._shown_url} did not answer within {limit:g} s", down=True) from None
+        except (httpx.HTTPError, OSError) as error:
+            cause = self.quote(f"{type(error).__name__}: {error}").removesuffix(":")
+            raise RetryableError(f"no answer from {self._shown_url}: {cause}", down=True) from None
+        finally:
+            self._idle_clients.append(client)
+        status, retry_after = response.status_code, _retry_after(response)
+        down = status >= 500 and not retry_after
+        if not down:
+            self._calls_down = 0
+        if not response.is_success:
+            message = f"{self._shown_url} answered {status}: {self.quote(response.text) or response.reason_phrase}"
+            if status >= 500 or status in (408, 409, 425, 429):
+                raise RetryableError(message, down=down, retry_after=retry_after)
+            raise CallError(message, status)
+        try:
+            return response.json()
+        except (ValueError, RecursionError):
+            raise RetryableError(f"{self._shown_url} answered {self.quote(response.text)!r}, not JSON") from None
+
+
+def _retry_after(response: httpx.Response) -> float:
+    header = response.headers.get("Retry-After", "0")
+    with suppress(ValueError):
+        return max(0.0, float(header))
+    with suppress(ValueError, TypeError, OverflowError):
+        return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
+    return 0.0
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
