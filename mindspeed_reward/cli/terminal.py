@@ -1,8 +1,11 @@
 """Standard error: notices and errors, in which a user's text is never markup or a terminal escape."""
 
 import logging
+import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -20,3 +23,19 @@ def say(text: str) -> None:
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record))
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Send whatever this process or its children print to standard error."""
+    stdout = sys.stdout
+    stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -11,7 +11,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import IO, Any, cast
@@ -37,12 +37,16 @@ class Source:
         self.name = "standard input" if path == "-" else path
         # Found by the first reading and kept, so that a warning about it is given once.
         self.encoding: str | None = None
+        self._status: os.stat_result | None = None
         if path == "-":
             if sys.stdin is None or sys.stdin.isatty():
                 raise InputError("`-` reads rows from a pipe, but there is none. Pipe rows in, or name a file.")
+            with suppress(OSError):  # a stream in memory has no descriptor
+                self._status = os.fstat(sys.stdin.fileno())
             self._file = _copied(sys.stdin.buffer)
             return
         self._file = _open_file(Path(path))
+        self._status = os.fstat(self._file.fileno())
         if not self._file.seekable():
             with self._file as pipe:
                 self._file = _copied(pipe)
@@ -52,6 +56,10 @@ class Source:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+
+    def is_file(self, path: Path) -> bool:
+        """Whether `path` is this very file, by any name or link."""
+        return self._status is not None and path.is_file() and os.path.samestat(self._status, path.stat())
 
     def digest(self) -> str:
         self._file.seek(0)
