@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Sets up .venv if need be, then runs the tests. Arguments go to pytest.
+# With none, a short set also runs on the megatron-core that MindSpeed-RL clusters have.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+scripts/setup.sh dev
+export PATH="$PWD/.venv/bin:$PATH"
+pytest "$@"
+[ $# -eq 0 ] || exit 0
+
+old_megatron=$PWD/.venv/megatron-core-0.12.1
+[ -d "$old_megatron" ] || pip install --quiet --no-deps --target "$old_megatron" megatron-core==0.12.1
+export PYTHONPATH=$old_megatron
+python -W ignore -c 'import megatron.core as core; assert core.__version__ == "0.12.1", core.__version__'
+pytest \
+  tests/engine/test_one_rank.py \
+  "tests/engine/test_parallel.py::test_every_family_matches_transformers_at_every_layout[pp]"
