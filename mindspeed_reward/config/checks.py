@@ -26,6 +26,8 @@ class FormatSettings(ScorerSettings):
     style: Literal["think_answer", "think", "boxed"] = "think_answer"
     # A regular expression to search for, in place of `style`.
     pattern: str | None = None
+    # For a chat template that ends the prompt with `<think>`, which a row's messages do not show.
+    template_opens_think: bool = False
     timeout: float = Field(2, gt=0)
 
     @field_validator("pattern")
@@ -56,7 +58,7 @@ class CodeSettings(ScorerSettings):
     # Processes and threads that one program may have at once.
     max_processes: int = Field(16, ge=1)
     max_output_mb: float = Field(16, gt=0)
-    # Programs at once; None is one a core, up to 16.
+    # Programs at once; None is one a core, up to 16, or 16 on E2B.
     workers: int | None = Field(None, ge=1)
     e2b_template: str | None = None
 

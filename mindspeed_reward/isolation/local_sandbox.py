@@ -1,5 +1,6 @@
 """Sandboxes on this machine: bubblewrap, and a plain confined process for where that cannot start."""
 
+import compileall
 import contextlib
 import logging
 import os
@@ -42,6 +43,7 @@ def open_local_sandbox(kind: str) -> Sandbox:
     if sys.platform != "linux":
         raise ConfigError("The code scorer's local sandboxes need Linux. Elsewhere, set `sandbox: e2b`.")
     remove_abandoned_folders()
+    compileall.compile_dir(GUEST_FOLDER, quiet=2)  # A sandbox cannot save its own byte code.
     if kind != "process":
         try:
             return _probed(BubblewrapSandbox())
