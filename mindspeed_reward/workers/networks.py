@@ -1,0 +1,103 @@
+"""The two ways in which a RewardWorker joins its world and gets a network: ours, and the orchestrator's."""
+
+import copy
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mindspeed_reward.config.model import EngineSettings
+from mindspeed_reward.errors import ModelError
+from mindspeed_reward.model.checkpoints.base import Checkpoint
+from mindspeed_reward.model.checkpoints.families import UnsupportedModelError
+from mindspeed_reward.model.checkpoints.huggingface import HuggingFaceCheckpoint
+from mindspeed_reward.model.checkpoints.megatron import is_megatron_checkpoint, open_megatron_checkpoint
+from mindspeed_reward.model.checkpoints.megatron_arguments import shape_from_arguments, stage_layers_from_arguments
+from mindspeed_reward.model.devices import open_device
+from mindspeed_reward.model.devices.base import Device
+from mindspeed_reward.model.engine import Engine, Task
+from mindspeed_reward.model.hub import locate_model
+from mindspeed_reward.model.orchestrated.batches import BatchRules
+from mindspeed_reward.model.orchestrated.engine import OrchestratedEngine
+from mindspeed_reward.model.parallel import Place, current_place, join_world
+from mindspeed_reward.model.replica import Replica
+from mindspeed_reward.workers.plan import Plan
+from mindspeed_reward.workers.seat import Seat
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class World:
+    device: Device
+    place: Place
+    # Every rank calls it at once. It gives None where no scorer runs on the worker's network.
+    load_engine: Callable[[], Engine | None]
+
+
+def join_own_world(plan: Plan, seat: Seat) -> World:
+    settings = plan.network or EngineSettings()
+    device = open_device(*seat.choose_device(settings.device))
+    if device.torch_device.type == "cpu" and settings.threads is None:
+        settings = settings.model_copy(update={"threads": max(1, (os.cpu_count() or 1) // seat.world_size)})
+    place = Place()
+    if seat.world_size > 1:
+        place = join_world(device, plan.layout, seat.rank, seat.address, seat.port, settings.rank_timeout)
+
+    def load_engine() -> Engine | None:
+        if plan.network is None:
+            return None
+        folder = locate_model(plan.checkpoint)
+        checkpoint = _open_checkpoint(plan, folder, settings)
+        if checkpoint is None:
+            from mindspeed_reward.model.transformers_engine import TransformersEngine
+
+            return TransformersEngine(folder, settings, Task.REWARD, device)
+        stage_layers = stage_layers_from_arguments(plan.megatron_config)
+        return Replica(checkpoint, settings, Task.REWARD, device, place, stage_layers)
+
+    return World(device, place, load_engine)
+
+
+def _open_checkpoint(plan: Plan, folder: Path, settings: EngineSettings) -> Checkpoint | None:
+    """None for a model that is to run through transformers."""
+    if is_megatron_checkpoint(folder):
+        shape = shape_from_arguments(plan.megatron_config) if plan.megatron("num_layers") else None
+        return open_megatron_checkpoint(folder, shape)
+    reason = "its scorer says so"
+    if settings.engine != "transformers":
+        try:
+            return HuggingFaceCheckpoint(folder)
+        except UnsupportedModelError as error:
+            if settings.engine == "megatron":
+                raise ModelError(f"{folder} cannot run on Megatron: {error}. Use engine auto.") from None
+            reason = str(error)
+    if plan.layout.replica_size > 1:
+        raise ModelError(f"{folder} runs through transformers, as {reason}. That needs TP, PP and CP of 1.")
+    logger.warning("%s runs through transformers, with no shared prefixes: %s.", folder, reason)
+    return None
+
+
+def join_orchestrators_world(
+    plan: Plan,
+    seat: Seat,
+    model_provider: Callable[..., Any],
+    initialize_func: Callable[..., Any],
+    get_megatron_module: Callable[[], Mapping[str, Any]],
+) -> World:
+    """Neither Megatron nor MindSpeed may be imported before `initialize_func`, which gives them their arguments."""
+    rules = BatchRules.from_configs(plan.megatron_config, plan.rl_config)
+    checkpoint = None if plan.network is None else plan.checkpoint
+    config = copy.deepcopy(plan.megatron_config)
+    if plan.megatron("stage") == "ray_dapo":  # which MindSpeed's argument parser does not know
+        config.stage = "ray_grpo"
+    initialize_func(config=config)
+    modules = get_megatron_module()
+    device = open_device(*seat.choose_device((plan.network or EngineSettings()).device))
+
+    def load_engine() -> Engine | None:
+        return OrchestratedEngine(modules, model_provider, checkpoint, rules, device) if checkpoint else None
+
+    return World(device, current_place(), load_engine)

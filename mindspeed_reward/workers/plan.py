@@ -1,0 +1,133 @@
+"""What a RewardWorker is asked to do: the orchestrator's configs and ours, checked and put in our terms."""
+
+import logging
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from mindspeed_reward.config.model import EngineSettings, Layout, ModelSettings
+from mindspeed_reward.config.pipeline import ConfigSource, PipelineConfig, load_config
+from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.workers.dock_loop import Order, make_order
+
+logger = logging.getLogger(__name__)
+
+_CONFIG_VARIABLE = "MINDSPEED_REWARD_CONFIG"
+_RETOKENIZE = ("auto", "always", "never")
+# Scorers that share the worker's network may differ in anything else.
+_NETWORK_KEYS = ("dtype", "device", "engine", "token_budget", "cache_mb", "threads", "rank_timeout")
+
+
+@dataclass(frozen=True)
+class Plan:
+    megatron_config: Any
+    rl_config: Any
+    layout: Layout
+    pipeline: PipelineConfig
+    has_reward_config: bool
+    # The scorers that run on the worker's own network.
+    own_scorers: dict[str, ModelSettings]
+
+    @property
+    def network(self) -> EngineSettings | None:
+        return next(iter(self.own_scorers.values()), None)
+
+    @property
+    def checkpoint(self) -> str:
+        path = self.megatron("load") or self.megatron("pretrained_checkpoint")
+        if not path:
+            raise ConfigError(
+                "The reward model has no checkpoint, and would score at random. Set `load` in the reward_config "
+                "section (megatron_config.load)."
+            )
+        return str(path)
+
+    @property
+    def additional_keys(self) -> list[str]:
+        return list(self.megatron("dataset_additional_keys") or ())
+
+    @property
+    def group_size(self) -> int:
+        return self.rl("n_samples_per_prompt") or 1
+
+    def megatron(self, name: str) -> Any:
+        return getattr(self.megatron_config, name, None)
+
+    def rl(self, name: str) -> Any:
+        return getattr(self.rl_config, name, None)
+
+    def order(self, replica: int) -> Order:
+        needs_groups = any(scorer.on_error == "group_mean" for scorer in self.pipeline.scorers.values())
+        if needs_groups and self.megatron("stage") == "ray_ppo" and not self.rl("guarantee_order"):
+            raise ConfigError(
+                "on_error: group_mean needs whole groups, and PPO's dock hands out none. Set guarantee_order: true, "
+                "or give on_error a number."
+            )
+        columns = ["input_ids", "prompt_length", "responses", "response_length", *self.additional_keys]
+        whole_groups = needs_groups or (self.rl("partial_rollout_max_split") or 1) > 1
+        rows = self.megatron("global_batch_size")
+        return make_order("reward_scores", columns, self.rl_config, rows, self.layout.dp, replica, whole_groups)
+
+
+def make_plan(
+    megatron_config: Any, rl_config: Any, world_size: int, reward_config: ConfigSource | None, retokenize: str | None
+) -> Plan:
+    if retokenize not in (None, *_RETOKENIZE):
+        raise ConfigError(f"retokenize is {retokenize!r}. Make it one of {', '.join(_RETOKENIZE)}.")
+    source = os.environ.get(_CONFIG_VARIABLE) or None if reward_config is None else reward_config
+    pipeline = load_config({"scorers": {"model": {"type": "model"}}} if source is None else source)
+    layout = _layout(megatron_config, world_size)
+    scorers, own = dict(pipeline.scorers), {}
+    for name, settings in pipeline.scorers.items():
+        if isinstance(settings, ModelSettings):
+            if retokenize and settings.retokenize == "auto":
+                scorers[name] = settings = settings.model_copy(update={"retokenize": retokenize})
+            if settings.model is None:
+                scorers[name] = own[name] = _own_settings(name, settings, layout, megatron_config, rl_config)
+    if len({tuple(getattr(settings, key) for key in _NETWORK_KEYS) for settings in own.values()}) > 1:
+        raise ConfigError(f"Scorers {', '.join(own)} share one network. Give them the same {', '.join(_NETWORK_KEYS)}.")
+    pipeline = pipeline.model_copy(update={"scorers": scorers})
+    plan = Plan(megatron_config, rl_config, layout, pipeline, source is not None, own)
+    _check_orchestrator(plan)
+    return plan
+
+
+def _layout(megatron_config: Any, world_size: int) -> Layout:
+    names = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+    tp, pp, cp = (getattr(megatron_config, name, None) or 1 for name in names)
+    if min(tp, pp, cp) < 1 or world_size % (tp * pp * cp):
+        raise ConfigError(
+            f"{world_size} reward ranks cannot be split into replicas of TP {tp} x PP {pp} x CP {cp}. "
+            "Change reward_resource or the parallel sizes."
+        )
+    return Layout(tp=tp, pp=pp, cp=cp, dp=world_size // (tp * pp * cp))
+
+
+def _own_settings(
+    name: str, settings: ModelSettings, layout: Layout, megatron_config: Any, rl_config: Any
+) -> ModelSettings:
+    if settings.parallel not in (Layout(), layout):
+        raise ConfigError(f"scorers.{name}.parallel: the orchestrator has laid the ranks out as {layout}. Remove it.")
+    changes: dict[str, Any] = {"parallel": layout}
+    if settings.dtype == "auto":
+        is_half = getattr(megatron_config, "bf16", False) or getattr(megatron_config, "fp16", False)
+        changes["dtype"] = "bfloat16" if is_half else "float32"
+    if settings.token_budget is None and getattr(rl_config, "use_dynamic_bsz", False):
+        changes["token_budget"] = getattr(rl_config, "ref_max_packing_token_size", None)
+    return settings.model_copy(update=changes)
+
+
+def _check_orchestrator(plan: Plan) -> None:
+    if plan.rl("is_multimodal"):
+        raise ConfigError("RewardWorker reads text only, and is_multimodal is set.")
+    if plan.rl("rule_reward") and "categories" not in plan.additional_keys:
+        raise ConfigError(
+            "With rule_reward: true, the rule worker and RewardWorker would overwrite each other's rm_scores. Set "
+            "rule_reward: false and combine the rules with the model in reward_config, or share the rows out with a "
+            "`categories` column (0 for the model)."
+        )
+    if plan.rl("overlong_buffer_enable") and all(
+        getattr(settings, "type", None) != "length" for settings in plan.pipeline.scorers.values()
+    ):
+        logger.warning("overlong_buffer_enable acts only in RuleReward. Add a `length` scorer to reward_config.")
+    plan.order(0)

@@ -1,0 +1,135 @@
+"""One rank of a replica leads: it talks to the dock, and relays each batch to the others, which follow."""
+
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from mindspeed_reward.model.engine import Engine, EngineInfo, EngineResult, Tokens
+from mindspeed_reward.model.parallel import Place
+from mindspeed_reward.workers.watch import Watch, describe_error, rebuild_error
+
+# Followers wait here for as long as the dock is idle. Heartbeats, not this limit, find a dead leader.
+_IDLE_LIMIT = timedelta(days=20)
+_CHECK_INTERVAL = 0.25
+
+
+class Relay:
+    """The Engine that the leader's scorer calls. Every rank of the world must construct one, at the same point."""
+
+    def __init__(self, place: Place, watch: Watch) -> None:
+        self.leads = place.is_last_stage and place.tp == 0 and place.cp == 0
+        self._watch = watch
+        self._engine: Engine | None = None
+        self._device = torch.device("cpu")
+        self._lock = threading.Lock()
+        self._outcomes: queue.SimpleQueue[tuple[str, str] | None] = queue.SimpleQueue()
+        self._world = self._group = None
+        if place.layout.world_size > 1:
+            self._world = dist.new_group(timeout=_IDLE_LIMIT, backend="gloo")
+        if place.layout.replica_size > 1:
+            self._group, self._leader = _connect(self._world, place.replica_ranks, self.leads)
+
+    def await_world(self) -> None:
+        if self._world is not None:
+            dist.all_reduce(torch.zeros(1), group=self._world)
+
+    def attach(self, engine: Engine | None, device: torch.device) -> None:
+        """From here on, a follower runs whatever its leader sends."""
+        self._engine, self._device = engine, device
+        if not self.leads:
+            threading.Thread(target=self._follow, name="follower", daemon=True).start()
+
+    @property
+    def info(self) -> EngineInfo:
+        assert self._engine is not None
+        return self._engine.info
+
+    def run(self, sequences: Sequence[Tokens], response_starts: Sequence[int] | None = None) -> EngineResult:
+        with self._in_step():
+            if self.leads and self._group is not None:
+                self._send(("run", np.concatenate(sequences), [len(tokens) for tokens in sequences], response_starts))
+            assert self._engine is not None
+            return self._engine.run(sequences, response_starts)
+
+    def sleep(self) -> None:
+        """Of this rank alone, like `wake`."""
+        if self._engine is not None:
+            with self._in_step():
+                self._engine.sleep()
+
+    def wake(self) -> None:
+        if self._engine is not None:
+            with self._in_step():
+                self._engine.wake()
+
+    def close(self) -> None:
+        """The network belongs to the worker, and ends with its process."""
+
+    def announce(self, error: BaseException | None) -> None:
+        """End the followers' `await_outcome`."""
+        if self._group is not None:
+            with self._in_step():
+                self._send(("outcome", None if error is None else describe_error(error, dist.get_rank())))
+
+    def await_outcome(self) -> None:
+        while True:
+            try:
+                failure = self._outcomes.get(timeout=_CHECK_INTERVAL)
+            except queue.Empty:
+                self._watch.check()
+                continue
+            if failure is not None:
+                raise rebuild_error(*failure)
+            return
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """Work that leaves the ranks out of step if it raises."""
+        with self._lock:
+            self._watch.check()
+            try:
+                use_device(self._device)
+                yield
+            except BaseException as error:
+                self._watch.broke(error)
+                raise
+
+    def _send(self, message: tuple[Any, ...] | None) -> Any:
+        box = [message]
+        dist.broadcast_object_list(box, self._leader, self._group, device=torch.device("cpu"))
+        return box[0]
+
+    def _follow(self) -> None:
+        try:
+            while True:
+                kind, *content = self._send(None)
+                if kind == "outcome":
+                    self._outcomes.put(content[0])
+                else:
+                    tokens, lengths, response_starts = content
+                    self.run(np.split(tokens, np.cumsum(lengths)[:-1]), response_starts)
+        except BaseException as error:
+            self._watch.broke(error)
+
+
+def use_device(device: torch.device) -> None:
+    """Each thread has its own current accelerator, and starts on number 0."""
+    if device.type != "cpu":
+        getattr(torch, device.type).set_device(device)
+
+
+def _connect(world: Any, replica_ranks: Sequence[int], leads: bool) -> tuple[Any, int]:
+    """A gloo group of our replica, and its leader. Every rank has to take part in making every group."""
+    seats: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(seats, (tuple(sorted(replica_ranks)), leads), world)
+    leaders = {ranks: rank for rank, (ranks, is_leader) in enumerate(seats) if is_leader}
+    groups = {ranks: dist.new_group(list(ranks), _IDLE_LIMIT, "gloo") for ranks in sorted(leaders)}
+    own = seats[dist.get_rank()][0]
+    return groups[own], leaders[own]

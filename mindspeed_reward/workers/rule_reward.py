@@ -1,0 +1,161 @@
+"""The rule worker: verifiers' weighted scores for the rows of a dock."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import ray
+
+from mindspeed_reward.errors import ConfigError, ModelError
+from mindspeed_reward.types import Sample
+from mindspeed_reward.workers.dock_loop import METRIC_SUFFIX, Dispatch, Docks, Scoring, drain, make_order, now
+from mindspeed_reward.workers.policy_text import PolicyText, decoded_columns
+from mindspeed_reward.workers.verifiers import Verifiers
+
+logger = logging.getLogger(__name__)
+
+
+@ray.remote
+class RuleReward:
+    """Few of the orchestrator's calls to this actor are awaited, so every error is logged as well as raised."""
+
+    def __init__(self) -> None:
+        self._rules: _Rules | None = None
+        self._docks: Docks | None = None
+        self._start_error: Exception | None = None
+
+    def initialize(
+        self, megatron_config: Any, rl_config: Any, tokenizer: Any, trust_remote_code: bool = False, dp_rank: int = 0
+    ) -> None:
+        if self._rules is not None:
+            self._rules.close()
+        self._rules = self._start_error = None
+        try:
+            self._rules = _Rules(megatron_config, rl_config, tokenizer, trust_remote_code, dp_rank)
+        except Exception as error:
+            logger.error("RuleReward could not start: %s", error)
+            self._start_error = error
+            raise
+
+    def init_transfer_dock(
+        self, td: Any, mm_td: Any = None, sampling_transfer_dock: Any = None, mm_sampling_transfer_dock: Any = None
+    ) -> None:
+        self._docks = Docks(td, sampling_transfer_dock)
+
+    def compute_rm_score(self) -> None:
+        """Score one step's rows, and return when the dock is consumed."""
+        try:
+            if self._start_error is not None:
+                raise self._start_error
+            if self._rules is None or self._docks is None:
+                raise ConfigError("Call initialize and init_transfer_dock before compute_rm_score.")
+            self._rules.run_step(self._docks)
+        except Exception as error:
+            logger.error("RuleReward failed, and its rows have no rm_scores: %s", error)
+            raise
+
+
+class _Rules:
+    def __init__(self, megatron_config: Any, rl_config: Any, tokenizer: Any, trust_remote_code: bool, dp_rank: int):
+        self._config = rl_config
+        self._keys = list(getattr(megatron_config, "dataset_additional_keys", None) or ())
+        if getattr(rl_config, "multi_turn_enable", False):
+            self._keys.append("tool_call_num")
+        if getattr(rl_config, "is_multimodal", False):
+            raise ConfigError("RuleReward reads text only. Keep MindSpeed-RL's own rule worker for is_multimodal.")
+        if getattr(rl_config, "overlong_buffer_enable", False) and getattr(rl_config, "overlong_buffer", 0) < 1:
+            raise ConfigError("overlong_buffer_enable needs an overlong_buffer of at least 1 token.")
+        self._weights = _weights(rl_config)
+        self._filter_metric = _filter_metric(rl_config, list(self._weights))
+        self._group_size = getattr(rl_config, "n_samples_per_prompt", 1)
+        self._order = make_order(
+            "rule_reward",
+            ["prompts", "responses", "response_length", *self._keys],
+            rl_config,
+            rows=(getattr(megatron_config, "global_batch_size", None) or 0) * self._group_size,
+            workers=sum(node["Alive"] for node in ray.nodes()),
+            place=dp_rank,
+            # Under PPO the dock never answers a request for whole groups.
+            whole_groups=getattr(megatron_config, "stage", None) != "ray_ppo",
+        )
+        self._text = PolicyText(_load_tokenizer(megatron_config, trust_remote_code) or tokenizer)
+        self._verifiers = Verifiers(list(self._weights))
+        self._checker = ThreadPoolExecutor(1, "verifiers")
+
+    def run_step(self, docks: Docks) -> None:
+        drain(docks, self._order, lambda dispatch: self._start(docks, dispatch), check=lambda: None)
+
+    def close(self) -> None:
+        self._checker.shutdown(cancel_futures=True)
+        self._verifiers.close()
+
+    def _start(self, docks: Docks, dispatch: Dispatch) -> Scoring:
+        start = now()
+        if "categories" in dispatch.columns:
+            dispatch = dispatch.only([bool(cell[0]) for cell in dispatch.columns["categories"]])
+        if not dispatch.indexes:
+            return Scoring([], lambda: None)
+        samples = [self._sample(dispatch, place) for place in range(len(dispatch.indexes))]
+        scores = self._checker.submit(self._verifiers.score, samples)
+        return Scoring([scores], lambda: self._finish(docks, dispatch, scores.result(), start))
+
+    def _sample(self, dispatch: Dispatch, place: int) -> Sample:
+        row = dispatch.indexes[place]
+        texts = decoded_columns(self._text, dispatch, place, ["prompts", "responses", *self._keys])
+        prompt, response = texts.pop("prompts"), texts.pop("responses")
+        return Sample(row, group_key=str(row // self._group_size), prompt=prompt, response=response, columns=texts)
+
+    def _finish(self, docks: Docks, dispatch: Dispatch, scores: dict[str, list[float]], start: float) -> None:
+        rewards = [
+            sum(weight * scores[name][place] for name, weight in self._weights.items()) - self._penalty(int(length))
+            for place, length in enumerate(dispatch.columns["response_length"])
+        ]
+        columns = {"rm_scores": rewards}
+        if self._filter_metric is not None:
+            columns["metric_for_dapo"] = scores[self._filter_metric]
+        end = now()
+        # Before the put: the trainer may read its metrics as soon as the last row is there.
+        docks.report(
+            {name + METRIC_SUFFIX: values for name, values in scores.items()}
+            | {"start_time/rule_reward": [start], "end_time/rule_reward": [end], "timing/rule_reward": [end, start]}
+        )
+        docks.put(columns, dispatch.indexes)
+
+    def _penalty(self, response_length: int) -> float:
+        if not getattr(self._config, "overlong_buffer_enable", False):
+            return 0.0
+        buffer = self._config.overlong_buffer
+        used = min(max(response_length - (self._config.rollout_max_tokens - buffer), 0), buffer)
+        return used / buffer * getattr(self._config, "overlong_buffer_penalty_factor", 1.0)
+
+
+def _weights(rl_config: Any) -> dict[str, float]:
+    names = list(getattr(rl_config, "verifier_function", None) or ())
+    weights = list(getattr(rl_config, "verifier_weight", None) or [1.0] * len(names))
+    if not names or len(names) != len(weights):
+        raise ConfigError(f"Give verifier_function at least one name, and each a verifier_weight: {names}, {weights}.")
+    totals = dict.fromkeys(names, 0.0)
+    for name, weight in zip(names, weights, strict=True):
+        totals[name] += float(weight)
+    return totals
+
+
+def _filter_metric(rl_config: Any, names: list[str]) -> str | None:
+    if not getattr(rl_config, "filter_groups_enable", False):
+        return None
+    name = getattr(rl_config, "filter_groups_metric", "acc").removesuffix(METRIC_SUFFIX)
+    if name not in names:
+        raise ConfigError(f"filter_groups_metric is {name!r}. Make it one of verifier_function: {', '.join(names)}.")
+    return name
+
+
+def _load_tokenizer(megatron_config: Any, trust_remote_code: bool) -> Any:
+    path = getattr(megatron_config, "tokenizer_name_or_path", None)
+    if not path:
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"No tokenizer can be read at tokenizer_name_or_path ({path}): {error}") from error
