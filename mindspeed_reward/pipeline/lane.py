@@ -49,14 +49,14 @@ class Stopwatch:
 class Lane:
     """The runner holds its lock around `enter`, `take_metrics` and the stopwatch."""
 
-    def __init__(self, name: str, settings: ScorerSettings, scorer: Scorer) -> None:
+    def __init__(self, name: str, settings: ScorerSettings, scorer: Scorer, continuing: bool) -> None:
         self.name, self.settings, self.scorer = name, settings, scorer
         self.stopwatch = Stopwatch()
         self._when = {column: {_spelling(value) for value in values} for column, values in settings.when.items()}
-        self._unseen_columns = set(self._when)
+        self._unseen_columns = set() if continuing else set(self._when)
         self._tested_when = False
         self._required = tuple(scorer.required_columns)
-        self._had_first_row = False
+        self._had_first_row = continuing
         self._recent: deque[bool] = deque()
         self._recent_failures = 0
         self._warned_of_cover = False

@@ -38,7 +38,10 @@ class _Row:
 class Runner:
     """Any thread may call it. It closes every scorer, the prebuilt ones too."""
 
-    def __init__(self, config: PipelineConfig, prebuilt: Mapping[str, Scorer] = MappingProxyType({})) -> None:
+    def __init__(
+        self, config: PipelineConfig, prebuilt: Mapping[str, Scorer] = MappingProxyType({}), *, continuing: bool = False
+    ) -> None:
+        """`continuing` is for a resumed job, whose first rows have already shown that the columns are there."""
         self.config = config
         self._recorder = Recorder(config.record) if config.record else None
         self._lock = threading.RLock()
@@ -50,7 +53,7 @@ class Runner:
         self._reward_total = 0.0
         self._stopwatch = Stopwatch()
         with ExitStack() as resources:
-            self._lanes = _open_lanes(config, prebuilt, resources)
+            self._lanes = _open_lanes(config, prebuilt, continuing, resources)
             if config.sleep_between_steps:
                 self.sleep()
             self._resources = resources.pop_all()
@@ -257,7 +260,9 @@ class Runner:
         self._reward_total += reward.reward or 0.0
 
 
-def _open_lanes(config: PipelineConfig, prebuilt: Mapping[str, Scorer], resources: ExitStack) -> list[Lane]:
+def _open_lanes(
+    config: PipelineConfig, prebuilt: Mapping[str, Scorer], continuing: bool, resources: ExitStack
+) -> list[Lane]:
     lanes = []
     # Models come last: a mistake in another scorer should not wait for them to load.
     for name, settings in sorted(config.scorers.items(), key=lambda item: isinstance(item[1], EngineSettings)):
@@ -267,5 +272,5 @@ def _open_lanes(config: PipelineConfig, prebuilt: Mapping[str, Scorer], resource
             error.args = (f"scorer {name!r}: {error}",)
             raise
         resources.callback(scorer.close)
-        lanes.append(Lane(name, settings, scorer))
+        lanes.append(Lane(name, settings, scorer, continuing))
     return sorted(lanes, key=lambda lane: lane.scorer.runs_in_caller)

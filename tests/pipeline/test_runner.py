@@ -44,9 +44,9 @@ class ManualScorer(Scorer):
 def open_runner():
     runners = []
 
-    def open_runner(scorer, beside=None, **settings):
+    def open_runner(scorer, beside=None, continuing=False, **settings):
         config = load_config({"scorers": {"a": {"type": "model", **settings}}, **(beside or {})})
-        runners.append(Runner(config, {"a": scorer}))
+        runners.append(Runner(config, {"a": scorer}, continuing=continuing))
         return runners[-1]
 
     yield open_runner
@@ -115,6 +115,7 @@ def test_a_missing_column_is_refused_at_the_first_row_and_fails_a_later_one(open
     results = runner.score([sample(source="chat"), sample(source="math", Answer=4), sample(source="math")])
     assert [result.status for result in results] == ["skipped", "ok", "failed"]
     assert [given.columns["answer"] for given in scorer.samples] == [4]
+    assert open_runner(scorer, continuing=True).score([sample()])[0].status == "failed"
 
 
 def test_strip_think_reaches_tokens_and_templated_text(open_runner):
