@@ -7,7 +7,6 @@ import signal
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Any
 
 import typer
@@ -62,8 +61,7 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
 
 
 for _name in ("score", "fit", "eval", "serve", "doctor"):
-    if find_spec(f"{__name__}.{_name}"):
-        app.command(_name)(_with_exit_statuses(import_module(f"{__name__}.{_name}").command))
+    app.command(_name)(_with_exit_statuses(import_module(f"{__name__}.{_name}").command))
 
 
 def main() -> None:

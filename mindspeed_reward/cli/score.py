@@ -98,7 +98,7 @@ def _check_destinations(source: "Source", config: Path | None, output: Path | No
     if report:
         from mindspeed_reward.jobs.report import check_report_path
 
-        check_report_path(report, source.name)
+        check_report_path(report)
 
 
 def _write_stream(output: Path | None, scored: "ScoredFile", scorers: list[str]) -> None:

@@ -61,7 +61,7 @@ class ScoredFile:
                 spool.forget_failures()
             self.summary.resumed = spool.count_results()
         if not resuming or self.summary.resumed < spool.count_responses():
-            with closing(Runner(config, continuing=True) if resuming else Runner(config)) as runner:
+            with closing(Runner(config, continuing=resuming)) as runner:
                 # Only now, so that a run which cannot start leaves an earlier one's results alone.
                 if state and not resuming:
                     state.start_again(fingerprint(input_digest, config))

@@ -12,6 +12,7 @@ MESSAGES_ALIASES = ("conversations", "conversation")
 RESPONSE_NAMES = ("response", "responses", "chosen", "rejected", "response_ids", *RESPONSE_ALIASES, *RESPONSES_ALIASES)
 PROMPT_NAMES = ("prompt", "prompt_ids", "input", *PROMPT_ALIASES)
 CONVERSATION_NAMES = ("messages", *MESSAGES_ALIASES)
+CONTENT_NAMES = frozenset((*PROMPT_NAMES, *RESPONSE_NAMES, *CONVERSATION_NAMES))
 
 
 def fold_name(name: Any) -> str:
@@ -49,6 +50,6 @@ def rename_columns(row: Mapping[Any, Any], columns: Mapping[str, str]) -> dict[s
     if not mapped:
         return fields
     # A column that becomes part of the form is used up. Any other stays under its own name too.
-    form_names = {"id", "group", *PROMPT_NAMES, *RESPONSE_NAMES, *CONVERSATION_NAMES}
+    form_names = {"id", "group", *CONTENT_NAMES}
     replaced = {*mapped, *(fold_name(theirs) for ours, theirs in columns.items() if fold_name(ours) in form_names)}
     return {**{name: value for name, value in fields.items() if fold_name(name) not in replaced}, **mapped}

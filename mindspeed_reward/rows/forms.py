@@ -103,7 +103,12 @@ class _Fields:
         if not self.filled(name):
             return None
         value = plain(self.take(name))
-        return value if type(value) in (str, int, float, bool, list, dict) else str(value)
+        if type(value) not in (str, int):
+            try:
+                json.dumps(value, allow_nan=False)
+            except (TypeError, ValueError):  # a date or a UUID, which the output could not hold
+                return str(value)
+        return str(value) if isinstance(value, str) else value
 
     def missing(self, role: str, expected: str) -> InputError:
         if any(fold_name(name) == role for name in self._fields):

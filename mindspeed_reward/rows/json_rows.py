@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mindspeed_reward.errors import InputError
-from mindspeed_reward.rows.columns import CONVERSATION_NAMES, PROMPT_NAMES, RESPONSE_NAMES, fold_name
+from mindspeed_reward.rows.columns import CONTENT_NAMES, fold_name
 from mindspeed_reward.rows.limits import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -19,6 +19,8 @@ from mindspeed_reward.rows.text import Text, count_lines
 _CHUNK_CHARACTERS = 2**18
 # Between rows: white space, commas, the byte-order marks of joined files, and DOS's end-of-file mark.
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
+# Also between rows: a comment, or the Markdown fence around pasted rows.
+_REMARK = re.compile(r"(?://|#|```)[^\r\n]*")
 # A value that the buffer cuts short fails within this many characters of the cut, unless the cut is in a string.
 _LONGEST_TOKEN = 16
 _ENVELOPE_KEYS = ("rows", "data")
@@ -58,7 +60,7 @@ def _enveloped_rows(value: Any) -> list[Any] | None:
     """The rows of `{"rows": [...]}`, or of `{"columns": [...], "data": [[...]]}` as pandas and W&B write tables."""
     if not isinstance(value, dict) or not any(isinstance(value.get(key), list) for key in _ENVELOPE_KEYS):
         return None
-    if any(fold_name(key) in (*RESPONSE_NAMES, *PROMPT_NAMES, *CONVERSATION_NAMES) for key in value):
+    if any(fold_name(key) in CONTENT_NAMES for key in value):
         return None
     rows = next(value[key] for key in _ENVELOPE_KEYS if isinstance(value.get(key), list))
     names = value.get("columns")
@@ -91,12 +93,16 @@ class _Scanner:
             end = _GAP.match(self._buffer, self._start).end()  # type: ignore[union-attr]
             skipped += end - self._start
             self._advance(end)
-            if end < len(self._buffer):
-                return self._buffer[end]
-            if skipped > MAX_ROW_CHARACTERS:
-                raise InputError(f"{self._text.name}, line {self.line}: {ROW_TOO_LARGE} It is all blank.")
-            if not self._read_more():
-                return ""
+            remark = _REMARK.match(self._buffer, end)
+            known_to = remark.end() if remark else end + len("``")
+            if skipped + known_to - end > MAX_ROW_CHARACTERS:
+                raise InputError(f"{self._text.name}, line {self.line}: {ROW_TOO_LARGE} It holds no data.")
+            if known_to >= len(self._buffer) and self._read_more():
+                continue
+            if not remark:
+                return self._buffer[end : end + 1]
+            skipped += known_to - end
+            self._advance(known_to)
 
     def skip_character(self) -> None:
         self._start += 1

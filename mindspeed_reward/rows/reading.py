@@ -12,14 +12,14 @@ from mindspeed_reward.rows.forms import samples_from_row
 from mindspeed_reward.rows.json_rows import json_rows
 from mindspeed_reward.rows.parquet_rows import parquet_rows
 from mindspeed_reward.rows.source import FORMATS, Source
-from mindspeed_reward.rows.table_rows import find_header, table_rows
+from mindspeed_reward.rows.table_rows import Header, find_header, table_rows
 from mindspeed_reward.rows.text import open_text
 from mindspeed_reward.types import Sample
 
 Location = str | os.PathLike[str] | Source
 
 _SNIFFED_CHARACTERS = 2**20
-_JSON_START = re.compile(r"[\s\ufeff]*(\{\s*[\"'}]|\[\s*[\[{\]]|\Z)")
+_JSON_START = re.compile(r"[\s\ufeff]*((//|#|```)[^\r\n]*[\r\n]\s*){0,100}(\{\s*[\"'}]|\[\s*[\[{\]]|\Z)")
 _JSON_NAME = re.compile(r"\.(nd)?jsonl?(\.\w+)?$", re.IGNORECASE)
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -65,13 +65,23 @@ def _rows(source: Source, columns: Mapping[str, str]) -> Iterator[tuple[Any, str
             raise InputError(f"{source.name} is {description}. Give the rows as {FORMATS}.")
     with open_text(source) as text:
         start = text.read(_SNIFFED_CHARACTERS)
-    header = None if _JSON_START.match(start) else find_header(start, columns)
-    # Where the content does not settle it, the name decides which reader explains what is wrong.
-    is_table = header is not None and (header.parts == 2 or not _JSON_NAME.search(source.name))
-    if header is None and not _JSON_NAME.search(source.name) and start.lstrip("\ufeff").lstrip()[:1] not in "[{":
+    header = _table_header(start, source.name, columns)
+    with open_text(source) as text:
+        yield from table_rows(text, header) if header else json_rows(text)
+
+
+def _table_header(start: str, name: str, columns: Mapping[str, str]) -> Header | None:
+    """None for JSON. Where the content does not settle it, the name decides which reader explains what is wrong."""
+    if _JSON_START.match(start):
+        return None
+    header = find_header(start, columns)
+    if header and header.parts == 2:
+        return header
+    if _JSON_NAME.search(name):
+        return None
+    if header is None and not start.lstrip("\ufeff \t\r\n").startswith(("[", "{")):
         raise InputError(
-            f"{source.name}, line 1: this is neither JSON nor a table with a header such as `prompt,response`. "
+            f"{name}, line 1: this is neither JSON nor a table with a header such as `prompt,response`. "
             f"Give the rows as {FORMATS}."
         )
-    with open_text(source) as text:
-        yield from table_rows(text, header) if header and is_table else json_rows(text)
+    return header

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import hashlib
+import logging
 import lzma
 import os
 import re
@@ -19,9 +20,12 @@ from typing import IO, Any, cast
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.rows.limits import MAX_DECOMPRESSED_BYTES
 
+logger = logging.getLogger(__name__)
+
 BLOCK_BYTES = 2**20
 FORMATS = "JSON Lines, JSON, CSV, TSV or Parquet"
 
+_MAX_WARNINGS = 10
 _DECOMPRESSORS: dict[bytes, Any] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh\d(1AY&SY|\x17rE8P)": bz2.open,
@@ -35,8 +39,9 @@ class Source:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         path = os.fspath(location)
         self.name = "standard input" if path == "-" else path
-        # Found by the first reading and kept, so that a warning about it is given once.
+        # Found by the first reading, and kept for the later ones.
         self.encoding: str | None = None
+        self._warnings: set[str] = set()
         self._status: os.stat_result | None = None
         if path == "-":
             if sys.stdin is None or sys.stdin.isatty():
@@ -60,6 +65,11 @@ class Source:
     def is_file(self, path: Path) -> bool:
         """Whether `path` is this very file, by any name or link."""
         return self._status is not None and path.is_file() and os.path.samestat(self._status, path.stat())
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings and len(self._warnings) < _MAX_WARNINGS:
+            self._warnings.add(message)
+            logger.warning("%s%s", message, " No more of these are shown." * (len(self._warnings) == _MAX_WARNINGS))
 
     def digest(self) -> str:
         self._file.seek(0)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.rows.cells import Cell
-from mindspeed_reward.rows.columns import CONVERSATION_NAMES, PROMPT_NAMES, RESPONSE_NAMES, fold_name
+from mindspeed_reward.rows.columns import CONTENT_NAMES, CONVERSATION_NAMES, PROMPT_NAMES, RESPONSE_NAMES, fold_name
 from mindspeed_reward.rows.limits import MAX_ROW_CHARACTERS, ROW_TOO_LARGE
 from mindspeed_reward.rows.text import Text
 
@@ -27,8 +27,10 @@ class Header:
     padded: bool
     # "\r\n" or "\r" where every line break, those inside cells too, was converted to it.
     converted_line_end: str | None
-    # How many of a row's parts (prompt, response) its names give.
+    # How many of a row's parts (prompt and response) its names give.
     parts: int
+    # The places of the columns that hold them.
+    content_places: list[int]
 
 
 def find_header(start: str, columns: Mapping[str, str]) -> Header | None:
@@ -41,11 +43,13 @@ def find_header(start: str, columns: Mapping[str, str]) -> Header | None:
         line = match.group()[:_MAX_HEADER_CHARACTERS].lstrip("\ufeff").replace("\0", "")
         for separator in _SEPARATORS:
             names = [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-            parts = _parts_named({ours.get(name.lower(), name.lower()) for name in names})
+            meanings = [ours.get(name.lower(), name.lower()) for name in names]
+            parts = _parts_named(set(meanings))
             rank = (parts, min(sum(map(bool, names)), 2))
             if rank > best_rank:
                 padded = 0 < line.count(separator) == line.count(separator + " ")
-                best, best_rank = Header(names, number, separator, padded, converted, parts), rank
+                places = [place for place, name in enumerate(meanings) if name in CONTENT_NAMES]
+                best, best_rank = Header(names, number, separator, padded, converted, parts, places), rank
         if best_rank == (2, 2):
             break
     return best
@@ -77,6 +81,10 @@ def table_rows(text: Text, header: Header) -> Iterator[tuple[dict[str, Cell], st
             )
         if all(cell.strip('\ufeff" ') == name for cell, name in zip(cells, names, strict=False)):
             continue
+        if header.parts == 2 and len(cells) >= len(names) and not any(cells[at] for at in header.content_places):
+            # A spreadsheet's row of totals or of units.
+            text.source.warn_once(f"{place} has neither a prompt nor a response, and is left out.")
+            continue
         if header.converted_line_end:
             cells = [cell.replace(header.converted_line_end, "\n") for cell in cells]
         yield {name: Cell(cell) for name, cell in zip(names, cells, strict=False) if name}, place
@@ -98,7 +106,7 @@ def _records(lines: "_Lines", header: Header) -> Iterator[tuple[list[str], int]]
                     f"{lines.name}, line {line}: a quoted cell is not closed properly ({error}). "
                     'Inside a quoted cell, write " as "".'
                 ) from None
-        if any(cell.strip().strip("\x1a") for cell in cells):
+        if "".join(cells).strip() not in ("", "\x1a", "```"):
             lines.characters = 0
             yield cells, line
 

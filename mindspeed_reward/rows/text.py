@@ -35,7 +35,7 @@ class Text:
 
     def __init__(self, source: Source, stream: IO[bytes], encoding: str) -> None:
         self.name = source.name
-        self._source, self._stream, self._encoding = source, stream, encoding
+        self.source, self._stream, self._encoding = source, stream, encoding
         self._decoded = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
         self._line = 1
 
@@ -60,7 +60,7 @@ class Text:
                 "Save the file as UTF-8."
             ) from None
         self._line += count_lines(text)
-        self._source.check_size(self._stream)
+        self.source.check_size(self._stream)
         return text
 
     def release(self) -> None:

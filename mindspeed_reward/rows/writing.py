@@ -42,7 +42,7 @@ def check_output(path: Path) -> None:
 def write_rewards(path: Path, rewards: Rewards, scorers: Sequence[str]) -> None:
     """In the format that the suffix names, gzipped if it ends in .gz. The caller is this path's only writer."""
     suffix = _suffix(path)
-    with _whole_file(path) as file:
+    with whole_file(path) as file:
         zipped = path.suffix.lower() == ".gz"
         # No name and no time in the header, so that equal rewards give equal bytes.
         with cast(IO[bytes], gzip.GzipFile("", "wb", 6, file, mtime=0)) if zipped else nullcontext(file) as stream:
@@ -71,7 +71,7 @@ def _suffix(path: Path) -> str:
 
 
 @contextmanager
-def _whole_file(path: Path) -> Iterator[IO[bytes]]:
+def whole_file(path: Path) -> Iterator[IO[bytes]]:
     unfinished = _unfinished_path(path)
     try:
         unfinished.unlink(missing_ok=True)

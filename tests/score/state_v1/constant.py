@@ -1,0 +1,2 @@
+def reward(prompt, response):
+    return 200
