@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -81,8 +82,16 @@ def _equal(gold: Any, reading: Any) -> bool:
     from math_verify import verify
 
     try:
-        return verify(gold, reading, timeout_seconds=None, raise_on_error=True)
+        return verify(gold, reading, _decimal_places(gold), timeout_seconds=None, raise_on_error=True)
     except MemoryError:
         raise
     except Exception:  # SymPy refuses to compare much of what a model writes.
         return False
+
+
+def _decimal_places(gold: Any) -> int:
+    """Decimals are compared to six places, and to more where that would make all small numbers equal."""
+    try:
+        return max(6, 3 - math.floor(math.log10(abs(float(gold)))))
+    except (TypeError, ValueError, OverflowError):
+        return 6

@@ -1,0 +1,85 @@
+"""The math and code scorers, each beside a plain serial loop.
+
+python -m benchmarks.checks DATA_FOLDER [--rows N] [--repeats N]
+
+DATA_FOLDER holds gsm8k.jsonl, math_rollouts.jsonl and humaneval.jsonl: rows with `answer` or `tests`, and `correct`.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from math_verify import parse, verify
+
+from mindspeed_reward import Pipeline
+from mindspeed_reward.config.checks import CodeSettings
+from mindspeed_reward.isolation.threads import default_workers
+from mindspeed_reward.rows.forms import samples_from_row
+from mindspeed_reward.scorers.code import CodeScorer
+
+Rows = list[dict[str, Any]]
+Contender = Callable[[Rows], list[Any]]
+
+
+def serial_math(rows: Rows) -> list[bool]:
+    """math-verify as its README calls it."""
+    return [verify(parse(f"${row['answer']}$"), parse(row["response"])) for row in rows]
+
+
+def serial_code(rows: Rows) -> list[float | None]:
+    """The same sandbox, one program after another."""
+    with contextlib.closing(CodeScorer(CodeSettings(sandbox="bubblewrap"))) as scorer:
+        return [scorer.score(samples_from_row(row, 0)[0]).value for row in rows]
+
+
+def ours(**settings: Any) -> Contender:
+    """A new pipeline for each run, so its time includes starting its processes, and its caches are empty."""
+
+    def score(rows: Rows) -> list[float | None]:
+        with Pipeline.from_config({"scorers": {"check": settings}}) as rewards:
+            return [result.reward for result in rewards.score(rows)]
+
+    return score
+
+
+def compare(name: str, rows: Rows, serial: Contender, pipeline: Contender, repeats: int) -> None:
+    seconds: dict[Contender, list[float]] = {serial: [], pipeline: []}
+    disagreements = {}
+    serial(rows[:2])
+    for _ in range(repeats):
+        for contender, times in seconds.items():
+            started = time.perf_counter()
+            results = contender(rows)
+            times.append(time.perf_counter() - started)
+            disagreements[contender] = sum(result != row["correct"] for result, row in zip(results, rows, strict=True))
+    slow, fast = (statistics.median(times) for times in seconds.values())
+    ratios = ", ".join(f"{theirs / own:.2f}" for theirs, own in zip(*seconds.values(), strict=True))
+    print(
+        f"{name}: {len(rows)} rows; serial loop {slow:.2f} s, pipeline {fast:.2f} s; {slow / fast:.2f} times as fast "
+        f"(each run: {ratios}); disagreements with the labels: {disagreements[serial]} and {disagreements[pipeline]}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--rows", type=int, help="use only the first rows of each file")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+
+    def read(name: str) -> Rows:
+        with open(options.data / f"{name}.jsonl", encoding="utf-8") as lines:
+            return [json.loads(line) for line in lines][: options.rows]
+
+    print(f"{default_workers()} workers; medians of {options.repeats} runs")
+    compare("math", read("gsm8k") + read("math_rollouts"), serial_math, ours(type="math"), options.repeats)
+    compare("code", read("humaneval"), serial_code, ours(type="code", sandbox="bubblewrap"), options.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""The expected values are those of MindSpeed-RL's functions of the same names."""
+
+import contextlib
+from functools import partial
+
+import pytest
+
+from mindspeed_reward.config.checks import MathSettings
+from mindspeed_reward.errors import ConfigError, RowError
+from mindspeed_reward.types import Sample
+from mindspeed_reward.workers import verifiers as module
+from mindspeed_reward.workers.verifiers import Verifiers
+
+NAMES = "acc acc_for_ppo math_17k_acc base_acc math_verify_reward format strict_format retool_reward acc_for_dapo step"
+LAID_OUT = "<think>t</think>\n<answer>\\boxed{0.5}</answer>"
+
+
+def sample(response, labels="0.5", prompt="p", **columns):
+    return Sample(id=0, prompt=prompt, response=response, columns={"labels": labels, **columns})
+
+
+@pytest.fixture(scope="module")
+def verifiers():
+    with contextlib.closing(Verifiers(NAMES.split())) as opened:
+        yield opened
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        (LAID_OUT, [1, 1, 1, 1, 1, 1, 1, 1, -1, 0]),
+        (LAID_OUT.replace("0.5", r"\frac{1}{2}"), [1, 1, 1, 1, 1, 1, 1, -1, -1, 0]),
+        (LAID_OUT.replace("0.5", "3"), [-0.5, 0, 0, 0, 0, 1, 1, -1, -1, 0]),
+        (LAID_OUT + "\nBye", [1, 1, 1, 0, 0, 1, -0.5, 1, -1, 0]),
+        (LAID_OUT.replace("\n", " so "), [1, 1, 1, 1, 1, 0, 1, 1, -1, 0]),
+        (LAID_OUT.replace("t<", "\\boxed{1}<"), [1, 1, 1, 1, 1, 1, -0.5, 1, -1, 0]),
+        ("\\boxed{0.5}" + " " * 100, [1, 1, 1, 0, 0, 0, -0.5, -1, -1, 0]),
+        ("Step 1: halve.\nAnswer: $0.5$ meters", [-1, 0, 0, 0, 0, 0, -0.5, -1, 1, 1 / 3]),
+        ("Answer: 0.5\n" + "." * 300, [-1, 0, 0, 0, 0, 0, -0.5, -1, -1, 0]),
+        ("1. First, a\n- b\n* c\n2. d", [-1, 0, 0, 0, 0, 0, -0.5, -1, -1, 1]),
+        ("", [-1, 0, 0, 0, 0, 0, -0.5, -1, -1, 0]),
+    ],
+)
+def test_all_ten(verifiers, response, expected):
+    assert verifiers.score([sample(response)]) == {
+        name: [value] for name, value in zip(NAMES.split(), expected, strict=True)
+    }
+
+
+def test_a_miss_gains_from_tool_calls_up_to_zero(verifiers):
+    samples = [sample("no", tool_call_num=3), sample("no", tool_call_num=30), sample(LAID_OUT, tool_call_num=3)]
+    assert verifiers.score(samples)["retool_reward"] == pytest.approx([-0.7, 0, 1])
+
+
+def test_the_prompts_think_tag_counts(verifiers):
+    scores = verifiers.score([sample(LAID_OUT.removeprefix("<think>"), prompt="Assistant: <think>")])
+    assert scores["format"] == scores["strict_format"] == scores["base_acc"] == [1]
+
+
+def test_a_time_out_is_a_wrong_answer(monkeypatch):
+    monkeypatch.setattr(module, "MathSettings", partial(MathSettings, timeout=0.5))
+    with contextlib.closing(Verifiers(["acc"])) as verifiers:
+        assert verifiers.score([sample(r"\boxed{9^{9^{9^{9}}}}"), sample(r"\boxed{3}")]) == {"acc": [-0.5, -0.5]}
+
+
+def test_a_misspelt_name_is_an_error():
+    with pytest.raises(ConfigError, match="Did you mean 'base_acc'"):
+        Verifiers(["format", "base_ac"])
+
+
+@pytest.mark.parametrize("name", ["acc", "acc_for_dapo", "retool_reward"])
+def test_a_row_with_no_label_raises(name):
+    with contextlib.closing(Verifiers([name])) as verifiers, pytest.raises(RowError, match="labels"):
+        verifiers.score([sample(LAID_OUT, labels="")])
