@@ -1,0 +1,99 @@
+"""A summary's figures as tables of text, the same on a terminal and in the report."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Figures = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.3f}" if value == 0 or 0.01 <= abs(value) < 1e6 else f"{value:.2g}"
+
+
+def percent(share: float | None) -> str:
+    return "–" if share is None else f"{share:.1%}"
+
+
+def headline(summary: Figures) -> str:
+    text = f"{summary['responses']:,} responses in {summary['groups']:,} groups"
+    if summary["steps"]:
+        text += f" over {len(summary['steps']):,} steps"
+    return f"{text}; {summary['failed']:,} failed, {summary['skipped']:,} skipped"
+
+
+def named_series(summary: Figures) -> list[tuple[str, Figures]]:
+    """The reward, then each scorer, unless the only scorer would just repeat it."""
+    repeats = list(summary["scorers"].values()) == [summary["reward"]]
+    return [("reward", summary["reward"]), *([] if repeats else summary["scorers"].items())]
+
+
+def tables(summary: Figures) -> list[Table]:
+    series = named_series(summary)
+    pairs = [(name, figures["pairs"]) for name, figures in series if figures["pairs"]]
+    subsets = list(summary["reward"]["pairs"]["subsets"].items()) if pairs else []
+    every_table = [
+        _pair_table("Pairs: is the chosen response ahead?", pairs),
+        _pair_table("Pairs by subset", subsets),
+        _correct_table([(name, figures["correct"]) for name, figures in series if figures["correct"]]),
+        _spread_table(series),
+    ]
+    return [table for table in every_table if table.rows]
+
+
+def _pair_table(title: str, entries: list[tuple[str, Figures]]) -> Table:
+    rows = [
+        [
+            name,
+            percent(pairs["accuracy"]),
+            " to ".join(map(percent, pairs["interval"] or [None])),
+            *(f"{pairs[key]:,}" for key in ("count", "ties", "unscored")),
+        ]
+        for name, pairs in entries
+    ]
+    return Table(title, ["", "accuracy", "95% interval", "pairs", "ties", "unscored"], rows)
+
+
+def _correct_table(entries: list[tuple[str, Figures]]) -> Table:
+    largest = max((correct["best_of_n"][-1]["n"] for _, correct in entries), default=1)
+    rows = [
+        [
+            name,
+            *(percent(correct["best_of_n"][-1][key]) for key in ("accuracy", "random", "best_possible")),
+            number(correct["auc"]),
+            number(correct["auc_within_groups"]),
+        ]
+        for name, correct in entries
+    ]
+    header = ["", f"best of {largest}", "random pick", "best possible", "AUC", "AUC in groups"]
+    return Table("Groups: is the top response correct?", header, rows)
+
+
+def _spread_table(entries: list[tuple[str, Figures]]) -> Table:
+    keys = ("mean", "std", "length_correlation", "length_correlation_within_groups")
+    rows = [
+        [name, f"{figures['count']:,}", *(number(figures[key]) for key in keys), percent(figures["all_equal_groups"])]
+        for name, figures in entries
+    ]
+    header = ["", "scored", "mean", "std", "r with length", "r in groups", "all-equal groups"]
+    return Table("Spread, and correlation with length", header, rows)
+
+
+def step_table(summary: Figures) -> Table | None:
+    """About ten steps, evenly spaced, with the first and the last."""
+    if not (steps := summary["steps"]):
+        return None
+    rows = [
+        [str(step["step"]), number(step["reward"]), f"{step['length']:,.0f}", *map(number, step["scores"].values())]
+        for step in [*steps[: -1 : max(1, round(len(steps) / 10))], steps[-1]]
+    ]
+    return Table("Means by step", ["step", "reward", "length", *summary["scorers"]], rows)
