@@ -1,0 +1,55 @@
+"""`mindspeed-reward serve`."""
+
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from mindspeed_reward.cli import options
+from mindspeed_reward.cli.terminal import say
+from mindspeed_reward.errors import ConfigError, import_extra
+
+
+def command(
+    config: options.Config = None,
+    model: options.Model = None,
+    host: Annotated[str, typer.Option("--host", metavar="HOST", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
+    token: Annotated[
+        str | None,
+        typer.Option(
+            "--token",
+            envvar="MINDSPEED_REWARD_TOKEN",
+            metavar="TEXT",
+            help="Require this bearer token. Prefer the variable: other users can see a command line.",
+        ),
+    ] = None,
+    max_body_mb: Annotated[int, typer.Option(min=1, metavar="N", help="The largest request body.")] = 64,
+    max_queue: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most responses accepted and not yet answered.")
+    ] = 65536,
+    tp: options.Tp = None,
+    pp: options.Pp = None,
+    cp: options.Cp = None,
+    dp: options.Dp = None,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    engine: options.Engine = None,
+    max_length: options.MaxLength = None,
+    overlong: options.Overlong = None,
+) -> None:
+    """Score over HTTP, until SIGTERM or Ctrl-C."""
+    for module in ("fastapi", "uvicorn", "prometheus_client"):
+        import_extra(module, "serve", "`serve`")
+    from mindspeed_reward.server.admission import Backlog
+    from mindspeed_reward.server.lifecycle import listen, serve
+
+    if token is not None and not (token := token.strip()):
+        raise ConfigError("The token is empty. Give one, or leave out --token and MINDSPEED_REWARD_TOKEN.")
+    layout = {"tp": tp, "pp": pp, "cp": cp, "dp": dp}
+    settings = options.pipeline_config(
+        config, model, **layout, dtype=dtype, device=device, engine=engine, max_length=max_length, overlong=overlong
+    )
+    # A signal while the scorers load is a clean stop too: nothing has been accepted.
+    with listen(host, port) as listener, suppress(KeyboardInterrupt):
+        serve(listener, settings, Backlog(max_body_mb, max_queue), token, say)

@@ -1,0 +1,1 @@
+"""`serve`: a pipeline behind HTTP. Needs the `serve` extra."""

@@ -1,0 +1,62 @@
+"""One server with two replicas on Ray, shared by the tests in the order in which they stand."""
+
+import psutil
+import pytest
+
+from benchmarks.serving import score_each
+from tests.server.conftest import metric, served
+from tests.tiny_models import chat_tokens, reference_scores, save_tiny_model, tiny_tokenizer
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def running(model):
+    with served("--model", model, "--dp", 2) as server_and_client:
+        yield server_and_client
+
+
+def expected(model, rows):
+    return reference_scores(model, [chat_tokens(model, row["prompt"], row["response"]) for row in rows])[:, 0].tolist()
+
+
+def test_templated_text_gets_one_bos_and_no_second_template(running, model):
+    tokenizer, client = tiny_tokenizer(), running[1]
+    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because."}]
+    text = tokenizer.apply_chat_template(chat, tokenize=False)
+    prompt = tokenizer.apply_chat_template(chat[:1], tokenize=False, add_generation_prompt=True)
+    assert text.startswith(tokenizer.bos_token)
+    classified = client.post("/classify", json={"input": text.removeprefix(tokenizer.bos_token)}).json()
+    rewarded = client.post("/get_reward", json={"query": [text], "prompts": [prompt], "labels": [""]}).json()
+    wanted = pytest.approx(expected(model, [{"prompt": "Why?", "response": "Because."}]), abs=1e-4)
+    assert classified["data"][-1]["probs"] == wanted
+    assert rewarded["rewards"] == wanted
+
+
+def test_single_rows_from_many_clients_share_their_prompt(running, model):
+    server, client = running
+    rows = [{"prompt": "A long question. " * 20, "response": f"Answer {number}"} for number in range(64)]
+    assert score_each(server.port, rows) == pytest.approx(expected(model, rows), abs=1e-4)
+    given, computed = (metric(client, f'scorer_counts_total{{name="tokens_{kind}"') for kind in ("given", "computed"))
+    assert 0 < computed < given / 2
+
+
+def test_a_replica_killed_under_load_loses_no_request(running, model):
+    server = running[0]
+    rows = [{"prompt": f"Question {number // 4}", "response": f"Answer {number}"} for number in range(240)]
+    victim, _ = server.ranks()
+    rewards = score_each(server.port, rows, after=lambda answered: answered == 60 and victim.kill())
+    assert rewards == pytest.approx(expected(model, rows), abs=1e-4)
+    assert "Restarting replica" in server.log
+
+
+def test_no_process_outlives_the_server(running):
+    server = running[0]
+    children = server.processes()[1:]
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+    _, alive = psutil.wait_procs(children, timeout=10)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
