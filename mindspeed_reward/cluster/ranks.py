@@ -37,6 +37,7 @@ class RankLostError(RankError):
 class Hardware:
     kind: str
     threads: int | None
+    for_megatron: bool
     # The host's own accelerator, for a lone rank beside it. Otherwise Ray assigns them.
     shared_index: int | None = None
 
@@ -58,7 +59,7 @@ class _Rank:
     ) -> Any:
         if hardware.threads:
             torch.set_num_threads(hardware.threads)
-        device = open_device(hardware.kind, _device_index(hardware))
+        device = open_device(hardware.kind, _device_index(hardware), for_megatron=hardware.for_megatron)
         layout = settings.parallel.model_copy(update={"dp": 1})
         alone = layout.world_size == 1
         place = Place() if alone else join_world(device, layout, rank, *meeting_point, settings.rank_timeout)

@@ -27,7 +27,9 @@ _ATTEMPTS = 3  # rows that kill every replica that they reach must not do so for
 
 
 class ReplicaPool:
-    def __init__(self, build: BuildEngine, settings: EngineSettings, key_cost: float) -> None:
+    def __init__(
+        self, build: BuildEngine, settings: EngineSettings, key_cost: float = 0, *, for_megatron: bool = True
+    ) -> None:
         self._build, self._settings, self._key_cost = build, settings, key_cost
         self._groups: dict[int, RankGroup] = {}
         self._started: dict[int, Future[EngineInfo]] = {}
@@ -35,7 +37,7 @@ class ReplicaPool:
         npus = device_count("npu")
         self._connection.enter_context(ray_connection(resources={"NPU": npus} if npus else None))
         try:
-            self._hardware = _choose_hardware(settings)
+            self._hardware = _choose_hardware(settings, for_megatron)
             for replica in range(settings.parallel.dp):
                 self._start(replica)
             self.info, *_ = [started.result() for started in self._started.values()]
@@ -130,7 +132,7 @@ class ReplicaPool:
                 raise failure
 
 
-def _choose_hardware(settings: EngineSettings) -> Hardware:
+def _choose_hardware(settings: EngineSettings, for_megatron: bool) -> Hardware:
     resources, ranks = ray.cluster_resources(), settings.parallel.world_size
     kind: str = settings.device
     if is_private():
@@ -140,15 +142,15 @@ def _choose_hardware(settings: EngineSettings) -> Hardware:
     if kind == "cpu":
         # Ray gives an actor that reserves no CPU a single thread.
         cores = min(node["Resources"].get("CPU", 1) for node in ray.nodes() if node["Alive"])
-        return Hardware(kind, settings.threads or max(1, int(min(cores, os.cpu_count() or 1)) // ranks))
+        return Hardware(kind, settings.threads or max(1, int(min(cores, os.cpu_count() or 1)) // ranks), for_megatron)
     if ranks == 1 and is_private():
-        return Hardware(kind, settings.threads, torch.get_device_module(kind).current_device())
+        return Hardware(kind, settings.threads, for_megatron, torch.get_device_module(kind).current_device())
     if (available := int(resources.get(RAY_RESOURCES[kind], 0))) < ranks:
         raise ConfigError(
             f"tp x pp x cp x dp needs {ranks} {RAY_RESOURCES[kind]}s, and Ray has {available}. "
             "Choose a smaller layout, or join a larger cluster with RAY_ADDRESS."
         )
-    return Hardware(kind, settings.threads)
+    return Hardware(kind, settings.threads, for_megatron)
 
 
 def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:

@@ -51,8 +51,7 @@ class Replica:
         self._budget = settings.token_budget or device.token_budget * place.layout.cp
         dtype = _choose_dtype(settings, checkpoint, device)
         stages = _stage_ranges(shape.layers, place.layout.pp, stage_layers)
-        if device.torch_device.type != "cpu":
-            device = verified(device, dtype, shape.head_size)
+        device = verified(device, dtype, shape.head_size)
         self._stage = stage = Stage(shape, stages[place.pp], dtype, device, place)
 
         # Sized by the largest stage, so that every rank's directory is the same.

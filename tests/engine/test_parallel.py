@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from mindspeed_reward.cluster.connection import ray_connection
+from mindspeed_reward.cluster.ranks import Hardware, RankGroup
 from mindspeed_reward.cluster.replicas import ReplicaPool
 from mindspeed_reward.config.model import ModelSettings
 from mindspeed_reward.errors import ConfigError, RankError
@@ -116,10 +117,10 @@ def rank_processes():
     return [child for child in children if child.status() != "zombie" and child.cmdline()[0].startswith("ray::_Rank")]
 
 
-def test_a_killed_or_stalled_rank_is_named_and_its_rows_are_scored_again(folders, caplog):
+def test_a_killed_rank_is_named_and_its_rows_are_scored_again(folders, caplog):
     expected = reference_scores(folders[0], ROWS)
     with closing(engine_for(folders[0], parallel={"pp": 2})) as pool:
-        newest = max(rank_processes(), key=lambda process: process.pid)
+        newest = max(rank_processes(), key=psutil.Process.create_time)
         newest.suspend()
         threading.Timer(1, newest.kill).start()
         assert_exact(pool.run(ROWS), expected)
@@ -134,12 +135,26 @@ class Fatal:
         pass
 
     def run(self, sequences, response_starts):
-        os.kill(os.getpid(), signal.SIGSTOP if sequences[0][0] else signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_rows_that_kill_every_replica_end_in_an_error():
     with pool_of(Fatal, {}) as pool, pytest.raises(RankError, match=r"Rank 0 of replica 0 .* died.* 3 times"):
         pool.run([np.zeros(3, dtype=np.int32)])
+
+
+def test_a_stalled_rank_is_named():
+    group = RankGroup(0, ModelSettings(rank_timeout=60), Hardware("cpu", 1, for_megatron=True))
+    group.start(Fatal)
+    group._settings = ModelSettings(rank_timeout=2)
+    stalled = max(rank_processes(), key=psutil.Process.create_time)
+    stalled.suspend()
+    try:
+        with pytest.raises(RankError, match=r"Rank 0 of replica 0 .* has not answered for 2 seconds"):
+            group.call("run", ROWS, None)
+    finally:
+        stalled.kill()
+        group.kill()
 
 
 def test_inside_a_host_with_a_process_group_one_rank_is_another_process(folders):

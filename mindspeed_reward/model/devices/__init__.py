@@ -26,13 +26,13 @@ def resolve_kind(kind: str) -> str:
     return kind
 
 
-def open_device(kind: str, index: int | None = None) -> Device:
+def open_device(kind: str, index: int | None = None, *, for_megatron: bool = True) -> Device:
     """Call this before importing Megatron, which MindSpeed must patch first. No index means the current device."""
     kind = resolve_kind(kind)
     if kind == "npu":
         from mindspeed_reward.model.devices.npu import NpuDevice
 
-        return NpuDevice(index)
+        return NpuDevice(index, for_megatron=for_megatron)
     if kind == "cuda":
         from mindspeed_reward.model.devices.cuda import CudaDevice
 

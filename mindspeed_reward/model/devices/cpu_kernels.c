@@ -60,13 +60,22 @@ static inline floats two_to_the(floats power) {
 static inline __attribute__((always_inline)) void multiply_tile(
     floats sums[TILE][VECTORS], const float *scalars, int tile_stride, int stride, const per_query *vectors, int count
 ) {
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+        floats loaded[VECTORS];
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; v++) {
+            loaded[v] = vectors[i].vector[v];
+#ifdef __x86_64__
+            __asm__("" : "+v"(loaded[v])); /* or GCC loads it again for each product, which halves the rate */
+#endif
+        }
 #pragma GCC unroll 4
         for (int t = 0; t < TILE; t++) {
             floats scalar = splat(scalars[t * tile_stride + i * stride]);
 #pragma GCC unroll 4
-            for (int v = 0; v < VECTORS; v++) sums[t][v] += scalar * vectors[i].vector[v];
+            for (int v = 0; v < VECTORS; v++) sums[t][v] += scalar * loaded[v];
         }
+    }
 }
 
 typedef struct {
