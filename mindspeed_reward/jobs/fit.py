@@ -10,11 +10,10 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from rich.console import Console
-from rich.progress import track
 
 from mindspeed_reward.config.model import EngineSettings
 from mindspeed_reward.errors import InputError, RefusedError
+from mindspeed_reward.jobs.progress import progress_bar
 from mindspeed_reward.model.encoding import Encoded
 from mindspeed_reward.model.engine import Task
 from mindspeed_reward.model.hub import locate_model
@@ -102,11 +101,11 @@ def read_pairs(source: str | Path) -> list[Pair]:
 def pair_features(pairs: Sequence[Pair], settings: EngineSettings) -> PairFeatures:
     kept: list[tuple[Pair, Score, Score]] = []
     failures = 0
-    with closing(_FeatureScorer(settings)) as scorer:
+    with closing(_FeatureScorer(settings)) as scorer, progress_bar("Pairs", len(pairs)) as advance:
         futures = scorer.submit([sample for pair in pairs for sample in (pair.chosen, pair.rejected)])
-        console = Console(stderr=True)
-        for index, pair in enumerate(track(pairs, "Pairs", console=console, disable=not console.is_terminal)):
+        for index, pair in enumerate(pairs):
             chosen, rejected = futures[2 * index].result(), futures[2 * index + 1].result()
+            advance(1)
             if error := chosen.error or rejected.error:
                 failures += 1
                 if failures <= _MOST_FAILURES_SHOWN:

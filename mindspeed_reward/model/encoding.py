@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from mindspeed_reward.errors import ModelError
 from mindspeed_reward.model.engine import Tokens
 from mindspeed_reward.model.hub import has_tokenizer
+from mindspeed_reward.packing.tree import common_length
 from mindspeed_reward.types import Message, Sample
 
 logger = logging.getLogger(__name__)
@@ -97,7 +98,7 @@ class Encoder:
             if isinstance(draft, _Text):
                 known = tokens_of[draft.add_special_tokens]
                 ids = known[draft.whole]
-                start = len(ids) if draft.context is None else _common_length(ids, known[draft.context])
+                start = len(ids) if draft.context is None else common_length(ids, known[draft.context])
             else:
                 ids, start = draft
             try:
@@ -106,13 +107,13 @@ class Encoder:
                 results.append(error)
         return results
 
-    def _tokenize(self, texts: Sequence[_Text], special: bool) -> dict[str, NDArray[np.int64]]:
+    def _tokenize(self, texts: Sequence[_Text], special: bool) -> dict[str, Tokens]:
         parts = (part for text in texts if text.add_special_tokens == special for part in (text.whole, text.context))
         distinct = list(dict.fromkeys(part for part in parts if part is not None))
         if not distinct:
             return {}
         batch = self._tokenizer(distinct, add_special_tokens=special, return_attention_mask=False, verbose=False)
-        return {text: np.array(ids, np.int64) for text, ids in zip(distinct, batch["input_ids"], strict=True)}
+        return {text: np.array(ids, np.int32) for text, ids in zip(distinct, batch["input_ids"], strict=True)}
 
     def _draft(self, sample: Sample) -> _Text | tuple[NDArray[Any], int]:
         """Text that is still to be tokenized, or ids with their response's start."""
@@ -206,12 +207,6 @@ def _as_ids(values: Sequence[int]) -> NDArray[np.int64]:
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise EncodingError("token ids must be a flat list of whole numbers within the model's vocabulary")
     return ids.astype(np.int64)
-
-
-def _common_length(first: NDArray[Any], second: NDArray[Any]) -> int:
-    length = min(len(first), len(second))
-    different = np.flatnonzero(first[:length] != second[:length])
-    return int(different[0]) if len(different) else length
 
 
 def _before_response(sample: Sample, text: str) -> str:

@@ -35,7 +35,7 @@ class TransformersEngine:
         self._model = load_model(folder, config, task, dtype if dtype == "auto" else getattr(torch, dtype))
         if task is Task.REWARD and self._model.base_model.dtype != torch.float32:
             widen_head(self._model, folder)
-        self._task, self._device = task, device
+        self._task, self._device, self._threads = task, device, settings.threads
         self._budget = settings.token_budget or device.token_budget
         self._config = text = config.get_text_config()
         self._reads_last_token = self._is_decoder and (task is not Task.REWARD or hasattr(self._model, "score"))
@@ -103,6 +103,8 @@ class TransformersEngine:
             yield batch
 
     def _forward_if_it_fits(self, sequences: list[Tokens], starts: list[int]) -> torch.Tensor | None:
+        host_threads = torch.get_num_threads()
+        torch.set_num_threads(self._threads or host_threads)
         try:
             with torch.inference_mode():
                 return self._forward(sequences, starts).float().cpu()
@@ -110,6 +112,8 @@ class TransformersEngine:
             if self._device.is_out_of_memory(error):
                 return None
             raise
+        finally:
+            torch.set_num_threads(host_threads)
 
     def _forward(self, sequences: list[Tokens], starts: list[int]) -> torch.Tensor:
         device = self._device.torch_device
