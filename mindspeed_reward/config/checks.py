@@ -15,10 +15,10 @@ class MathSettings(ScorerSettings):
     # The column with the gold answer: a number, LaTeX, or a list of right answers.
     answer: str = "answer"
     require_box: bool = False
-    timeout: float = Field(5, gt=0)
-    memory_mb: int = Field(1024, ge=64)
+    timeout: float = Field(default=5, gt=0)
+    memory_mb: int = Field(default=1024, ge=64)
     # Processes; None is one a core, up to 16.
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
 
 
 class FormatSettings(ScorerSettings):
@@ -28,7 +28,7 @@ class FormatSettings(ScorerSettings):
     pattern: str | None = None
     # For a chat template that ends the prompt with `<think>`, which a row's messages do not show.
     template_opens_think: bool = False
-    timeout: float = Field(2, gt=0)
+    timeout: float = Field(default=2, gt=0)
 
     @field_validator("pattern")
     @classmethod
@@ -53,13 +53,13 @@ class CodeSettings(ScorerSettings):
     credit: Literal["all", "share"] = "all"
     # `auto` is bubblewrap, or `process` with a warning where bubblewrap cannot start.
     sandbox: Literal["auto", "bubblewrap", "process", "e2b"] = "auto"
-    timeout: float = Field(10, gt=0)
-    memory_mb: int = Field(1024, ge=64)
+    timeout: float = Field(default=10, gt=0)
+    memory_mb: int = Field(default=1024, ge=64)
     # Processes and threads that one program may have at once.
-    max_processes: int = Field(16, ge=1)
-    max_output_mb: float = Field(16, gt=0)
+    max_processes: int = Field(default=16, ge=1)
+    max_output_mb: float = Field(default=16, gt=0)
     # Programs at once; None is one a core, up to 16, or 16 on E2B.
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
     e2b_template: str | None = None
 
 
@@ -71,7 +71,7 @@ class PythonSettings(ScorerSettings):
     # None is `processes` for a path, and `caller` for a callable.
     run_in: Literal["processes", "threads", "caller"] | None = None
     # Calls at once; None is one process a core (up to 16), or 32 threads or coroutines.
-    workers: int | None = Field(None, ge=1)
+    workers: int | None = Field(default=None, ge=1)
 
     @field_validator("function")
     @classmethod

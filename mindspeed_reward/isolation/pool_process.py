@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from mindspeed_reward.errors import RewardError
-from mindspeed_reward.isolation.guest.processes import adopt_orphans, die_with_parent, end_descendants
+from mindspeed_reward.isolation.guest.processes import adopt_orphans, die_with_parent, end_descendants, own_memory
 
 
 def main() -> NoReturn:
@@ -90,6 +90,6 @@ def _serve(channel: Connection) -> None:
 
 def _cap_growth(megabytes: int) -> None:
     # Fails where there is no /proc, or a lower cap is already in force.
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/statm") as statm:
-        cap = int(statm.read().split()[0]) * resource.getpagesize() + (megabytes << 20)
+    with contextlib.suppress(OSError, ValueError):
+        cap = own_memory()[0] + (megabytes << 20)
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))

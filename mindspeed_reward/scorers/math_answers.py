@@ -7,7 +7,7 @@ from typing import Literal
 
 # No real answer is longer, and the parser's time grows fast with length.
 LONGEST_ANSWER = 2000
-_MOST_BOXES = 16
+_MOST_CANDIDATES = 16
 _MARKER_WINDOW = 20_000
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s{0,8}")
@@ -23,6 +23,8 @@ _MARKER = re.compile(
 )
 _DISPLAY = re.compile(r"\\\[.{0,2000}?\\\]|\$\$.{0,2000}?\$\$", re.DOTALL)
 _MATHEMATICS = re.compile(r"\d|\$|\\[(\[]")
+_VERDICTS = ("correct", "right", "verified", "confirmed", "valid", "reasonable")
+_REMARK = re.compile(r"(?<=\S) \((?=[^()]{0,80} [a-z]{2})[\w ,.']{1,80}\)$")
 _PLAIN_NUMBER = re.compile(r"(-?)(?:\\?\$)?([1-9]\d{0,2}(?:,\d{3}){1,9}|\d{1,30})(\.\d{1,5})?", re.ASCII)
 
 
@@ -58,7 +60,7 @@ def gold_text(gold: str) -> str:
     """A gold answer, also where a data set gives the whole solution that ends with it."""
     if box := _boxed(gold):
         return box.text
-    return gold.rpartition("####")[2].strip()
+    return gold.rpartition("####")[2].strip().removesuffix(".")
 
 
 def _stated(text: str) -> Answer | None:
@@ -69,7 +71,7 @@ def _boxed(text: str) -> Answer | None:
     """The last box, with any that are listed together with it: `\\boxed{1} or \\boxed{2}` is not the answer 2."""
     parts: list[str] = []
     following = 0
-    for box in reversed(list(_BOX.finditer(text))[-_MOST_BOXES:]):
+    for box in reversed(list(_BOX.finditer(text))[-_MOST_CANDIDATES:]):
         content, end = _box_content(text, box.end())
         if parts:
             between = text[end:following]
@@ -104,15 +106,15 @@ def _is_cut_off(text: str) -> bool:
 
 def _marked(text: str) -> Answer | None:
     text = text[-_MARKER_WINDOW:].rstrip()
-    markers = list(_MARKER.finditer(text))
-    if not markers:
-        return None
-    rest = text[markers[-1].end() :].lstrip("* \t\r\n")
-    display = _DISPLAY.match(rest)
-    answer = _trimmed(display[0] if display else rest.partition("\n")[0])
-    # "Let me check that this answer is right." states nothing, if the response goes on.
-    is_aside = markers[-1][0].lower().endswith("is") and not _MATHEMATICS.search(answer) and "\n" in rest
-    return Answer(answer, "marker") if answer and not is_aside else None
+    for marker in reversed(list(_MARKER.finditer(text))[-_MOST_CANDIDATES:]):
+        rest = text[marker.end() :].lstrip("* \t\r\n")
+        display = _DISPLAY.match(rest)
+        answer = _trimmed(display[0] if display else rest.partition("\n")[0])
+        # "Let me see if the answer is sensible" and "so the answer is correct" state nothing.
+        is_words = marker[0].lower().endswith("is") and not _MATHEMATICS.search(answer)
+        if answer and not (is_words and ("\n" in rest or answer.lower() in _VERDICTS)):
+            return Answer(_REMARK.sub("", answer), "marker")
+    return None
 
 
 def _bare(text: str) -> Answer | None:

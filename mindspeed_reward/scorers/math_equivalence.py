@@ -5,6 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +16,8 @@ _TEXT_GROUP = re.compile(r"\\(?:text\w*|math[a-z]{2}|mbox|operatorname|begin|end
 _PROSE = re.compile(r"(?<![\\A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp)\b)[A-Za-z]{3,}|\bis\b|[\u4e00-\u9fff]|\n|\d\s+\d")
 _CHINESE = re.compile(r"[\u3000-\u303f\u4e00-\u9fff\uff00-\uffef]+")
 _GROUPED_DIGITS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)\s?(?=\d{3}(?!\d))")
+_SCIENTIFIC = re.compile(r"-?\d+(?:\.\d+)?[eE](?:[-+]?\d{2,3}|\d)|-?(?:1|\d+\.\d+)[eE][-+]\d")
+_WIDE_DIGITS = str.maketrans("０１２３４５６７８９．－", "0123456789.-")
 _STYLING = re.compile(r"\\(?:text\w*|math[a-z]{2}|mbox)|[{}$\s]")
 
 
@@ -51,7 +54,9 @@ def _as_words(text: str) -> str:
 def _parse_latex(latex: str) -> list[Any]:
     if delimited := _DELIMITED.fullmatch(latex):
         latex = next(part for part in delimited.groups() if part)
-    latex = _GROUPED_DIGITS.sub("", " ".join(latex.split()))
+    latex = _GROUPED_DIGITS.sub("", " ".join(latex.translate(_WIDE_DIGITS).split()))
+    if _SCIENTIFIC.fullmatch(latex):  # 1e-07 is a float as programs write it, while 2e-1 may well be 2e - 1.
+        latex = format(Decimal(latex), "f")
     return _parse(f"\\boxed{{{latex}}}", latex_only=True)
 
 
@@ -61,7 +66,7 @@ def _parse_text(text: str) -> list[Any]:
         if any(not isinstance(reading, str) for reading in readings):
             return readings
     # math-verify finds a number only after a space, which Chinese does without.
-    return _parse(_CHINESE.sub(" ", text), latex_only=False)
+    return _parse(_CHINESE.sub(" ", text.translate(_WIDE_DIGITS)), latex_only=False)
 
 
 def _parse(text: str, latex_only: bool) -> list[Any]:

@@ -14,6 +14,8 @@ from mindspeed_reward.types import Sample, Score
 
 GOLD_COLUMN = "labels"
 
+_MATH_SETTINGS = MathSettings.model_validate({"answer": GOLD_COLUMN, "require_box": True})
+_HOW_TO_GIVE_GOLD = f"Give every prompt a label, and list `{GOLD_COLUMN}` in `dataset_additional_keys`."
 _BOX = "\\boxed{"
 _TURN_ENDS = re.compile(r"</s>|<\|im_end\|>|<\|endoftext\|>")
 _STEP_MARKERS = re.compile(r"\A\d+\.|Step \d+:|\n[-*]|(?:First|Second|Next|Finally),")
@@ -47,9 +49,6 @@ class _Row:
         if gold is MISSING or gold is None or not str(gold).strip():
             raise RowError(f"Row {self.sample.id!r} has no gold answer. {_HOW_TO_GIVE_GOLD}")
         return str(gold)
-
-
-_HOW_TO_GIVE_GOLD = f"Give every prompt a label, and list `{GOLD_COLUMN}` in `dataset_additional_keys`."
 
 
 def _boxed_accuracy(row: _Row) -> float:
@@ -148,7 +147,7 @@ class Verifiers:
                 raise ConfigError(f"`verifier_function` has the unknown name {name!r}.{hint} The names are: {known}.")
         self._verifiers = {name: _VERIFIERS[name] for name in names}
         needs_math = any(verifier in _NEED_MATH for verifier in self._verifiers.values())
-        self._math = MathScorer(MathSettings(answer=GOLD_COLUMN, require_box=True)) if needs_math else None
+        self._math = MathScorer(_MATH_SETTINGS) if needs_math else None
 
     def score(self, samples: Sequence[Sample]) -> dict[str, list[float]]:
         """Each verifier's unweighted scores. Raises RowError for a row that cannot be scored."""

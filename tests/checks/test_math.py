@@ -63,6 +63,12 @@ def test_agrees_with_the_public_labels(rewards, shared_data):
         ("It costs $5 for one and so $10 for two.", 10),
         ("It falls by 8, to -3.", -3),
         ("42", 42.0),
+        ("Answer: 12 (3 boxes of 4)", 12),
+        ("Answer: 5\n\nCheck: 5 + 2 = 7, so the answer is correct.", 5),
+        (r"\boxed{３}", 3),
+        (r"\boxed{10^{-7}}", "1e-07"),
+        (r"\boxed{-1 + 2e}", "2e-1"),
+        (r"\boxed{1+1}", "$2$."),
         (r"\pi", r"\pi"),
         (r"<think>maybe \boxed{3}</think><answer>4</answer>", 4),
         (r"<think>it is \boxed{3}</think>Done.", 3),
@@ -102,6 +108,7 @@ def test_right_answers(rewards, response, answer):
         (r"\boxed{100000000000000000001}", 10**20),
         (r"\boxed{0.0000002}", 1e-7),
         ("Answer: 1 2 3", 6),
+        ("Answer: 5 or 6", 6),
     ],
 )
 def test_wrong_answers(rewards, response, answer):

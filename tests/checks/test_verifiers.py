@@ -1,11 +1,9 @@
 """The expected values are those of MindSpeed-RL's functions of the same names."""
 
 import contextlib
-from functools import partial
 
 import pytest
 
-from mindspeed_reward.config.checks import MathSettings
 from mindspeed_reward.errors import ConfigError, RowError
 from mindspeed_reward.types import Sample
 from mindspeed_reward.workers import verifiers as module
@@ -58,7 +56,7 @@ def test_the_prompts_think_tag_counts(verifiers):
 
 
 def test_a_time_out_is_a_wrong_answer(monkeypatch):
-    monkeypatch.setattr(module, "MathSettings", partial(MathSettings, timeout=0.5))
+    monkeypatch.setattr(module, "_MATH_SETTINGS", module._MATH_SETTINGS.model_copy(update={"timeout": 0.5}))
     with contextlib.closing(Verifiers(["acc"])) as verifiers:
         assert verifiers.score([sample(r"\boxed{9^{9^{9^{9}}}}"), sample(r"\boxed{3}")]) == {"acc": [-0.5, -0.5]}
 

@@ -68,10 +68,11 @@ class _GuardComparisons(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.Compare:
         self.generic_visit(node)
         if any(isinstance(operator, (ast.Eq, ast.NotEq, ast.In)) for operator in node.ops):
-            node.left, *node.comparators = (
+            guarded: list[ast.expr] = [
                 ast.copy_location(ast.Call(ast.Name(COMPARABLE, ast.Load()), [operand], []), operand)
                 for operand in (node.left, *node.comparators)
-            )
+            ]
+            node.left, node.comparators = guarded[0], guarded[1:]
         return node
 
 

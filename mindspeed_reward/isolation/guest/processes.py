@@ -53,6 +53,13 @@ def drop_privileges(user: int | None) -> None:
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
 
 
+def own_memory() -> tuple[int, int]:
+    """This process's address space and resident memory, in bytes."""
+    with open("/proc/self/statm") as statm:
+        size, resident = (int(pages) * os.sysconf("SC_PAGE_SIZE") for pages in statm.read().split()[:2])
+    return size, resident
+
+
 def descendants() -> list[Process]:
     children: dict[int, list[Process]] = {}
     for name in os.listdir("/proc") if os.path.isdir("/proc") else ():

@@ -36,6 +36,8 @@ class Supervisor:
         self._deadline = time.monotonic() + job["timeout"]
         self._output_left = job["output_bytes"]
         self._user = _choose_user(job["folders"])
+        # A program starts as a copy of this process, with all the tests in it. That memory is not held against it.
+        self._own_size, self._own_resident = processes.own_memory()
         processes.adopt_orphans()
         processes.allow_inspection(False)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -129,10 +131,10 @@ class Supervisor:
         processes.allow_inspection(True)  # For /dev/stdin.
         processes.die_with_parent()
         limits = {
-            resource.RLIMIT_AS: job["memory_bytes"],
+            resource.RLIMIT_AS: self._own_size + job["memory_bytes"],
             resource.RLIMIT_FSIZE: job["output_bytes"] + 1,
-            # Just above the limit, so that `_breach` can see it passed.
-            resource.RLIMIT_NPROC: job["processes"] + 2 + job["other_tasks"],
+            # Just above the limit, so that `_breach` sees it passed even once the program itself has exited.
+            resource.RLIMIT_NPROC: job["processes"] + 3 + job["other_tasks"],
             resource.RLIMIT_CORE: 0,
         }
         for kind, limit in limits.items():
@@ -167,7 +169,8 @@ class Supervisor:
         running = processes.descendants()
         if sum(process.threads for process in running) > self._job["processes"]:
             return "process_limit"
-        used = sum(process.resident_bytes for process in running) + _size_of(self._job["folders"])
+        used = sum(max(0, process.resident_bytes - self._own_resident) for process in running)
+        used += _size_of(self._job["folders"])
         return "memory_limit" if used > self._job["memory_bytes"] else ""
 
 
