@@ -6,6 +6,7 @@ and are registered under the real operators, so torch itself checks our calls ag
 
 import sys
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 from unittest import mock
@@ -34,7 +35,7 @@ class TorchNpu(ModuleType):
 
     def __init__(self, count=2):
         super().__init__("torch_npu")
-        self.__spec__ = SimpleNamespace(name="torch_npu")
+        self.__spec__ = ModuleSpec("torch_npu", None)
         self.calls, self.selected = [], [0]
         self.npu = SimpleNamespace(
             device_count=lambda: count,
