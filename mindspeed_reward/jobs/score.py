@@ -4,7 +4,7 @@ import logging
 import os
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from itertools import chain, islice
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from mindspeed_reward.jobs.summary import Summary, counted
 from mindspeed_reward.pipeline.groups import finish_group
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.limits import MAX_GROUP_RESPONSES
-from mindspeed_reward.rows.reading import Location, read_samples
+from mindspeed_reward.rows.reading import Location, opened, read_samples
 from mindspeed_reward.rows.source import Source
 from mindspeed_reward.types import Reward, Sample
 
@@ -119,8 +119,7 @@ class ScoredFile:
 @contextmanager
 def scored_groups(location: Location, config: PipelineConfig) -> Iterator[Iterator[list[tuple[Sample, Reward]]]]:
     """Whole groups with their finished rewards, in the order in which they first appear."""
-    source = nullcontext(location) if isinstance(location, Source) else Source(location)
-    with source as opened, scored_file(opened, config) as scored:
+    with opened(location) as source, scored_file(source, config) as scored:
         yield scored.groups()
 
 

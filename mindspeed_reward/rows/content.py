@@ -83,7 +83,7 @@ def _is_message(value: Any) -> bool:
 def _as_message(value: Any, name: str) -> Message:
     # Parquet gives every message every key, with nulls for those that it lacked.
     given = value.items() if isinstance(value, Mapping) else ()
-    message = {_MESSAGE_KEYS.get(fold_name(key), key): item for key, item in given if item is not None}
+    message: dict[Any, Any] = {_MESSAGE_KEYS.get(fold_name(key), key): item for key, item in given if item is not None}
     if not isinstance(message.get("role"), str):
         raise InputError(f"`{name}` must be a chat message with a `role` and a `content`, but it is {describe(value)}.")
     if "tool_calls" not in message and not any(_MESSAGE_KEYS.get(fold_name(key)) == "content" for key in value):

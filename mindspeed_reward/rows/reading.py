@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from mindspeed_reward.errors import InputError
@@ -38,16 +38,30 @@ class Row(NamedTuple):
     place: str
 
 
+def opened(source: Location) -> AbstractContextManager[Source]:
+    """A Source that is already open stays open."""
+    return nullcontext(source) if isinstance(source, Source) else Source(source)
+
+
 def read_samples(source: Location, columns: Mapping[str, str] | None = None) -> Iterator[list[Sample]]:
     """One list for each row."""
-    for position, row in enumerate(read_rows(source, columns)):
-        yield samples_from_row(row.fields, position, columns, row.place)
+    with opened(source) as file:
+        for position, row in enumerate(read_rows(file, columns)):
+            samples = samples_from_row(row.fields, position, columns, row.place)
+            if (
+                "instruction" in row.fields
+                and "instruction" not in samples[0].columns
+                and samples[0].columns.get("input")
+            ):
+                # In Alpaca's layout, half of the question is there.
+                file.warn_once(f"{file.name}: `instruction` is the prompt, without `input`. Join them to score both.")
+            yield samples
 
 
 def read_rows(source: Location, columns: Mapping[str, str] | None = None) -> Iterator[Row]:
     """`columns` only helps to find a table's header. To read a pipe twice, pass an open Source."""
-    with nullcontext(source) if isinstance(source, Source) else Source(source) as opened:
-        for fields, place in _rows(opened, columns or {}):
+    with opened(source) as file:
+        for fields, place in _rows(file, columns or {}):
             if not isinstance(fields, dict):
                 raise InputError(f"{place}: a row must be an object with named fields, but this is {describe(fields)}.")
             yield Row(fields, place)

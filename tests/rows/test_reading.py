@@ -140,6 +140,11 @@ def test_long_cells(read):
         assert [sample.response for sample in read(content)] == [rows[0]["response"]] * 2
 
 
+def test_an_alpaca_input_is_not_dropped_silently(read, caplog):
+    read(json.dumps([{"instruction": "Translate.", "input": "Bonjour", "output": "Hello"}] * 2))
+    assert caplog.text.count("`instruction` is the prompt, without `input`") == 1
+
+
 def test_a_verl_dump(read):
     (sample,) = read(json.dumps({"input": "user\n1+1?\nassistant\n", "output": "2", "gts": "2", "score": 1, "step": 3}))
     assert (sample.prompt, sample.response) == ("user\n1+1?\nassistant\n", "2")

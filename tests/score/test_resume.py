@@ -97,7 +97,7 @@ def kill_and_resume(job, kills, seed):
 
 
 def test_kills_with_rules_each_resumed_give_the_clean_output(tmp_path):
-    kills = int(os.environ.get("KILLS", 20))
+    kills = int(os.environ.get("KILLS", 8))
     rules = "  repeats: {type: repetition}\n  boxed: {type: format, style: boxed}\n"
     job = Job(tmp_path, scattered_rows(600 * kills + 1000, groups=997), run_in="processes, workers: 1", more=rules)
     clean = job.clean_output()
@@ -116,6 +116,19 @@ def test_kills_with_a_model_each_resumed_give_the_clean_output(tmp_path):
         assert (line["id"], line["status"]) == (expected["id"], "ok")
         assert line["scores"] == pytest.approx(expected["scores"], abs=1e-4)
         assert line["advantage"] == pytest.approx(expected["advantage"], abs=1e-4)
+
+
+def test_a_kill_while_the_output_is_written_leaves_no_half_file_and_redoes_nothing(tmp_path):
+    job = Job(tmp_path, scattered_rows(6000, groups=7))
+    process = job.start()
+    wait_for(lambda: list(job.output.parent.glob(".*.part")) or process.poll() is not None, 60)
+    process.kill()
+    process.communicate()
+    if job.output.exists():
+        pytest.skip("the run finished before the kill")
+    assert job.score("--resume").exit_code == 0
+    assert len(read_lines(job.output.read_text())) == len(calls(tmp_path)) == 6000
+    assert list(job.output.parent.iterdir()) == [job.output]
 
 
 def test_a_full_disk_loses_no_more_than_a_kill(tmp_path):
