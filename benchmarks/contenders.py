@@ -1,0 +1,153 @@
+"""What the speed benchmark times. Each goes from rows of text to scores, in a process of its own."""
+
+import multiprocessing
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from benchmarks.workloads import Row, token_lists
+from mindspeed_reward import Pipeline
+from mindspeed_reward.errors import RowError
+from mindspeed_reward.model.encoding import load_tokenizer
+
+PEER_BATCH = 8
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    dtype: str
+    device: str
+    threads: int
+    scratch: Path
+    llama_server: str | None = None
+    # More settings for our `model` scorer.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+class Contender(Protocol):
+    def score(self, rows: Sequence[Row], way: str) -> list[float] | None:
+        """None from one that only reads the tokens."""
+
+    def close(self) -> None: ...
+
+
+class Ours:
+    def __init__(self, setup: Setup) -> None:
+        scorer = {"type": "model", "model": str(setup.folder), "dtype": setup.dtype, "device": setup.device}
+        self._pipeline = Pipeline.from_config(
+            {"scorers": {"model": scorer | {"threads": setup.threads} | setup.settings}}
+        )
+
+    def score(self, rows: Sequence[Row], way: str) -> list[float]:
+        calls = [[row] for row in rows] if way == "ours-single" else [rows]
+        results = [result for call in calls for result in self._pipeline.score(call)]
+        if failed := next((result for result in results if result.reward is None), None):
+            raise RowError(f"A row failed, so nothing can be compared: {failed.errors}")
+        return [result.reward for result in results]
+
+    def close(self) -> None:
+        self._pipeline.close()
+
+
+class Transformers:
+    def __init__(self, setup: Setup) -> None:
+        import torch
+        from transformers import AutoModelForSequenceClassification, logging
+
+        logging.disable_progress_bar()
+        torch.set_num_threads(setup.threads)
+        self._tokenizer = load_tokenizer(setup.folder)
+        model = AutoModelForSequenceClassification.from_pretrained(setup.folder, dtype=getattr(torch, setup.dtype))
+        self._model = model.to(setup.device).eval()
+
+    def score(self, rows: Sequence[Row], way: str) -> list[float]:
+        tokens = token_lists(self._tokenizer, rows)
+        order = list(range(len(tokens)))
+        if way == "transformers-sorted":
+            order.sort(key=lambda row: len(tokens[row]))
+        size = 1 if way == "transformers-single" else PEER_BATCH
+        scores: dict[int, float] = {}
+        for start in range(0, len(order), size):
+            batch = order[start : start + size]
+            scores.update(zip(batch, self._forward([tokens[row] for row in batch]), strict=True))
+        return [scores[row] for row in range(len(tokens))]
+
+    def _forward(self, batch: list[list[int]]) -> list[float]:
+        import torch
+
+        # A pad id that ends no row, so that transformers reads each true last token.
+        pad = self._model.config.pad_token_id = min(set(range(len(batch) + 1)) - {tokens[-1] for tokens in batch})
+        width = max(map(len, batch))
+        ids = [tokens + [pad] * (width - len(tokens)) for tokens in batch]
+        mask = [[1] * len(tokens) + [0] * (width - len(tokens)) for tokens in batch]
+        with torch.inference_mode():
+            ids, mask = torch.tensor([ids, mask], device=self._model.device)
+            return self._model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, 0].tolist()
+
+    def close(self) -> None:
+        del self._model
+
+
+class Vllm:
+    def __init__(self, setup: Setup) -> None:
+        from vllm import LLM
+
+        self._tokenizer = load_tokenizer(setup.folder)
+        # The other contenders hold their own copies on the same GPU.
+        self._model = LLM(
+            model=str(setup.folder),
+            runner="pooling",
+            dtype=setup.dtype,
+            enable_prefix_caching=True,
+            gpu_memory_utilization=0.3,
+        )
+
+    def score(self, rows: Sequence[Row], way: str) -> list[float]:
+        from vllm import PoolingParams
+
+        prompts = [{"prompt_token_ids": tokens} for tokens in token_lists(self._tokenizer, rows)]
+        results = self._model.classify(prompts, pooling_params=PoolingParams(use_activation=False), use_tqdm=False)
+        return [result.outputs.probs[0] for result in results]
+
+    def close(self) -> None:
+        del self._model
+
+
+class Process:
+    """Holds one contender, so that no other's threads, allocator settings or caches help or hinder it."""
+
+    def __init__(self, build: Callable[[Setup], Contender], setup: Setup) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            self._pool.submit(_open, build, setup).result()
+        except BaseException:
+            self._pool.shutdown()
+            raise
+
+    def time(self, rows: Sequence[Row], way: str) -> tuple[float, list[float] | None]:
+        return self._pool.submit(_time, rows, way).result()
+
+    def close(self) -> None:
+        with self._pool:
+            self._pool.submit(_close).result()
+
+
+_held: list[Contender] = []
+
+
+def _open(build: Callable[[Setup], Contender], setup: Setup) -> None:
+    _held.append(build(setup))
+
+
+def _time(rows: Sequence[Row], way: str) -> tuple[float, list[float] | None]:
+    started = time.perf_counter()
+    scores = _held[0].score(rows, way)
+    return time.perf_counter() - started, scores
+
+
+def _close() -> None:
+    _held.pop().close()
