@@ -25,6 +25,7 @@ from mindspeed_reward.scorers.model import ModelScorer
 from mindspeed_reward.scorers.registry import build_scorer
 from mindspeed_reward.types import Reward, Sample
 from mindspeed_reward.workers.dock_loop import METRIC_SUFFIX, Dispatch, Docks, Scoring, drain, now
+from mindspeed_reward.workers.networks import World
 from mindspeed_reward.workers.plan import Plan
 from mindspeed_reward.workers.policy_text import PolicyText, decoded_columns
 from mindspeed_reward.workers.retokenizing import DockSample, Retokenizing
@@ -35,9 +36,10 @@ _LARGEST_REWARD = float(np.finfo(np.float32).max)
 
 
 class Leader:
-    def __init__(self, plan: Plan, replica: int, engine: Engine, policy_tokenizer: Any) -> None:
+    def __init__(self, plan: Plan, world: World, engine: Engine, policy_tokenizer: Any) -> None:
         self._plan = plan
-        self._order = plan.order(replica)
+        self._world = world
+        self._order = plan.order(world.place.dp)
         self._text = None if policy_tokenizer is None else PolicyText(policy_tokenizer)
         self._needs_text = plan.has_reward_config
         with ExitStack() as on_failure:
@@ -57,10 +59,15 @@ class Leader:
     def run_step(self, docks: Docks, check: Callable[[], None]) -> None:
         start = now()
         docks.report({"start_time/reward_model": [start]})
+        sleeps = self._plan.pipeline.sleep_between_steps
+        if sleeps:
+            self.runner.wake()
         try:
             drain(docks, self._order, partial(self._start, docks, start), check)
         finally:
             self.runner.end_submitted_step()
+            if sleeps:
+                self.runner.sleep()
         docks.report({"end_time/reward_model": [now()]}, cumulate=False)
 
     def _reader_of_tokens(self, name: str, settings: ScorerSettings, engine: Engine) -> Scorer:
@@ -70,7 +77,7 @@ class Leader:
         is_own = name in self._plan.own_scorers
         tokenizer = None
         if self._text is not None and isinstance(settings, EngineSettings):
-            tokenizer = self._own_tokenizer() if is_own else load_tokenizer(locate_model(settings.model or ""))
+            tokenizer = self._world.load_tokenizer() if is_own else load_tokenizer(locate_model(settings.model or ""))
         if isinstance(settings, ModelSettings) and choice == "always" and tokenizer is None:
             raise ConfigError(
                 f"scorer {name!r}: retokenize: always needs the policy's `tokenizer`, and the reward model's, in its "
@@ -88,13 +95,6 @@ class Leader:
             logger.warning("scorer %r has another vocabulary or template than the policy: rows are retokenized.", name)
         self._needs_text |= always
         return Retokenizing(scorer, self._text, always)
-
-    def _own_tokenizer(self) -> Any:
-        # The checkpoint's own comes first: the orchestrator's configs inherit the policy's path.
-        for name in (self._plan.checkpoint, self._plan.megatron("tokenizer_name_or_path")):
-            if name and (tokenizer := load_tokenizer(locate_model(name))) is not None:
-                return tokenizer
-        return None
 
     def _start(self, docks: Docks, start: float, dispatch: Dispatch) -> Scoring:
         if self._plan.rl("rule_reward"):  # the rule worker has the other rows

@@ -17,6 +17,7 @@ from mindspeed_reward.model.checkpoints.megatron import is_megatron_checkpoint, 
 from mindspeed_reward.model.checkpoints.megatron_arguments import shape_from_arguments, stage_layers_from_arguments
 from mindspeed_reward.model.devices import open_device
 from mindspeed_reward.model.devices.base import Device
+from mindspeed_reward.model.encoding import load_tokenizer
 from mindspeed_reward.model.engine import Engine, Task
 from mindspeed_reward.model.hub import locate_model
 from mindspeed_reward.model.orchestrated.batches import BatchRules
@@ -24,6 +25,7 @@ from mindspeed_reward.model.orchestrated.engine import OrchestratedEngine
 from mindspeed_reward.model.parallel import Place, current_place, join_world
 from mindspeed_reward.model.replica import Replica
 from mindspeed_reward.workers.plan import Plan
+from mindspeed_reward.workers.policy_text import configured_tokenizer
 from mindspeed_reward.workers.seat import Seat
 
 logger = logging.getLogger(__name__)
@@ -35,6 +37,8 @@ class World:
     place: Place
     # Every rank calls it at once. It gives None where no scorer runs on the worker's network.
     load_engine: Callable[[], Engine | None]
+    # The reward model's, or None.
+    load_tokenizer: Callable[[], Any]
 
 
 def join_own_world(plan: Plan, seat: Seat) -> World:
@@ -58,7 +62,12 @@ def join_own_world(plan: Plan, seat: Seat) -> World:
         stage_layers = stage_layers_from_arguments(plan.megatron_config)
         return Replica(checkpoint, settings, Task.REWARD, device, place, stage_layers)
 
-    return World(device, place, load_engine)
+    return World(device, place, load_engine, lambda: _tokenizer(plan, locate_model(plan.checkpoint)))
+
+
+def _tokenizer(plan: Plan, checkpoint: Path) -> Any:
+    # The checkpoint's own comes first: the orchestrator's configs inherit the policy's path.
+    return load_tokenizer(checkpoint) or configured_tokenizer(plan.megatron_config)
 
 
 def _open_checkpoint(plan: Plan, folder: Path, settings: EngineSettings) -> Checkpoint | None:
@@ -100,4 +109,4 @@ def join_orchestrators_world(
     def load_engine() -> Engine | None:
         return OrchestratedEngine(modules, model_provider, checkpoint, rules, device) if checkpoint else None
 
-    return World(device, current_place(), load_engine)
+    return World(device, current_place(), load_engine, lambda: _tokenizer(plan, Path(plan.checkpoint)))

@@ -8,6 +8,7 @@ from typing import Any
 from mindspeed_reward.config.model import EngineSettings, Layout, ModelSettings
 from mindspeed_reward.config.pipeline import ConfigSource, PipelineConfig, load_config
 from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.rows.columns import fold_name
 from mindspeed_reward.workers.dock_loop import Order, make_order
 
 logger = logging.getLogger(__name__)
@@ -130,4 +131,8 @@ def _check_orchestrator(plan: Plan) -> None:
         getattr(settings, "type", None) != "length" for settings in plan.pipeline.scorers.values()
     ):
         logger.warning("overlong_buffer_enable acts only in RuleReward. Add a `length` scorer to reward_config.")
+    columns = {fold_name(name) for name in (*plan.additional_keys, *plan.pipeline.columns, "id", "group")}
+    for name, settings in plan.pipeline.scorers.items():
+        if absent := [column for column in settings.when if fold_name(column) not in columns]:
+            logger.warning("scorer %r will apply to no row: dataset_additional_keys has no %r.", name, absent[0])
     plan.order(0)

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
-from mindspeed_reward.errors import ConfigError, RowError
+from mindspeed_reward.errors import ConfigError, ModelError, RowError
+from mindspeed_reward.model.hub import has_tokenizer
 from mindspeed_reward.types import Message
 from mindspeed_reward.workers.dock_loop import Dispatch
 
@@ -18,7 +20,7 @@ _MARK = "\ue000content\ue000"
 class PolicyText:
     def __init__(self, tokenizer: Any) -> None:
         """`tokenizer` is a Hugging Face one, or the orchestrator's wrapper around it."""
-        self.tokenizer = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "tokenizer", None)
+        self.tokenizer: Any = tokenizer if hasattr(tokenizer, "get_vocab") else getattr(tokenizer, "tokenizer", None)
         if not hasattr(self.tokenizer, "decode"):
             raise ConfigError(f"The policy's tokenizer is a {type(tokenizer).__name__}. Pass a Hugging Face tokenizer.")
 
@@ -66,6 +68,22 @@ class PolicyText:
 
     def _has_special_token(self, turns: list[Message]) -> bool:
         return any(token in turn["content"] for token in self.tokenizer.all_special_tokens for turn in turns)
+
+
+def configured_tokenizer(megatron_config: Any, trust_remote_code: bool = False) -> Any:
+    """The tokenizer at `tokenizer_name_or_path`, or None if that is not set."""
+    path = getattr(megatron_config, "tokenizer_name_or_path", None)
+    if not path:
+        return None
+    from transformers import AutoTokenizer
+
+    try:
+        # From a folder with no vocabulary, transformers would make up an empty tokenizer.
+        if Path(path).is_dir() and not trust_remote_code and not has_tokenizer(Path(path)):
+            raise ValueError("the folder has no vocabulary")
+        return AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"No tokenizer can be read at tokenizer_name_or_path ({path}): {error}") from error
 
 
 def decoded_columns(text: PolicyText | None, dispatch: Dispatch, place: int, names: Sequence[str]) -> dict[str, Any]:

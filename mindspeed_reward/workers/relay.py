@@ -59,15 +59,11 @@ class Relay:
             return self._engine.run(sequences, response_starts)
 
     def sleep(self) -> None:
-        """Of this rank alone, like `wake`."""
-        if self._engine is not None:
-            with self._in_step():
-                self._engine.sleep()
+        """Relayed in order with the batches: it empties the prefix cache, on which the ranks must always agree."""
+        self._together("sleep")
 
     def wake(self) -> None:
-        if self._engine is not None:
-            with self._in_step():
-                self._engine.wake()
+        self._together("wake")
 
     def close(self) -> None:
         """The network belongs to the worker, and ends with its process."""
@@ -101,6 +97,14 @@ class Relay:
                 self._watch.broke(error)
                 raise
 
+    def _together(self, action: str) -> None:
+        with self._in_step():
+            if self.leads and self._group is not None:
+                self._send((action,))
+            getattr(self._engine, action)()
+            if self._group is not None:
+                dist.all_reduce(torch.zeros(1), group=self._group)
+
     def _send(self, message: tuple[Any, ...] | None) -> Any:
         box = [message]
         dist.broadcast_object_list(box, self._leader, self._group, device=torch.device("cpu"))
@@ -112,9 +116,11 @@ class Relay:
                 kind, *content = self._send(None)
                 if kind == "outcome":
                     self._outcomes.put(content[0])
-                else:
+                elif kind == "run":
                     tokens, lengths, response_starts = content
                     self.run(np.split(tokens, np.cumsum(lengths)[:-1]), response_starts)
+                else:
+                    self._together(kind)
         except BaseException as error:
             self._watch.broke(error)
 

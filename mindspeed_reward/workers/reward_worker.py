@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import ray
@@ -86,7 +87,7 @@ class RewardWorkerBase:
             raise
 
     def sleep(self) -> None:
-        """Give back this rank's accelerator memory. The next step takes it again."""
+        """The accelerators' memory is free once every rank's call has returned. A step takes it again."""
         self._initialized().sleep()
 
     def wake(self) -> None:
@@ -108,45 +109,31 @@ class _Rank:
 
     def __init__(self, plan: Plan, world: World, watch: Watch, policy_tokenizer: Any) -> None:
         self._watch = watch
-        self._sleeps_between_steps = plan.pipeline.sleep_between_steps
         self._leader: Leader | None = None
         watch.guard(lambda: self._start(plan, world, policy_tokenizer))
 
     def run_step(self, docks: Docks) -> None:
         self._watch.begin_step()
-        self._watch.guard(lambda: self._step(docks))
+        self._watch.guard(partial(self._lead, self._leader, docks) if self._leader else self._relay.await_outcome)
 
     def sleep(self) -> None:
-        (self._relay if self._leader is None else self._leader.runner).sleep()
+        if self._leader is not None:  # which takes its followers along
+            self._watch.guard(self._leader.runner.sleep)
 
     def wake(self) -> None:
-        (self._relay if self._leader is None else self._leader.runner).wake()
+        if self._leader is not None:
+            self._watch.guard(self._leader.runner.wake)
 
     def _start(self, plan: Plan, world: World, policy_tokenizer: Any) -> None:
-        place = world.place
         try:
             use_device(world.device.torch_device)
-            self._relay = Relay(place, self._watch)
+            self._relay = Relay(world.place, self._watch)
             self._relay.attach(world.load_engine(), world.device.torch_device)
             if self._relay.leads:
-                self._leader = Leader(plan, place.dp, self._relay, policy_tokenizer)
-            if self._sleeps_between_steps:
-                self.sleep()
+                self._leader = Leader(plan, world, self._relay, policy_tokenizer)
             self._relay.await_world()
         except BaseException as error:
             self._watch.broke(error)
-
-    def _step(self, docks: Docks) -> None:
-        if self._sleeps_between_steps:
-            self.wake()
-        try:
-            if self._leader is None:
-                self._relay.await_outcome()
-            else:
-                self._lead(self._leader, docks)
-        finally:
-            if self._sleeps_between_steps and self._watch.is_sound:
-                self.sleep()
 
     def _lead(self, leader: Leader, docks: Docks) -> None:
         try:

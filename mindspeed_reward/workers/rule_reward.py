@@ -6,10 +6,10 @@ from typing import Any
 
 import ray
 
-from mindspeed_reward.errors import ConfigError, ModelError
+from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.types import Sample
 from mindspeed_reward.workers.dock_loop import METRIC_SUFFIX, Dispatch, Docks, Scoring, drain, make_order, now
-from mindspeed_reward.workers.policy_text import PolicyText, decoded_columns
+from mindspeed_reward.workers.policy_text import PolicyText, configured_tokenizer, decoded_columns
 from mindspeed_reward.workers.verifiers import Verifiers
 
 logger = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class _Rules:
             # Under PPO the dock never answers a request for whole groups.
             whole_groups=getattr(megatron_config, "stage", None) != "ray_ppo",
         )
-        self._text = PolicyText(_load_tokenizer(megatron_config, trust_remote_code) or tokenizer)
+        self._text = PolicyText(configured_tokenizer(megatron_config, trust_remote_code) or tokenizer)
         self._verifiers = Verifiers(list(self._weights))
         self._checker = ThreadPoolExecutor(1, "verifiers")
 
@@ -147,15 +147,3 @@ def _filter_metric(rl_config: Any, names: list[str]) -> str | None:
     if name not in names:
         raise ConfigError(f"filter_groups_metric is {name!r}. Make it one of verifier_function: {', '.join(names)}.")
     return name
-
-
-def _load_tokenizer(megatron_config: Any, trust_remote_code: bool) -> Any:
-    path = getattr(megatron_config, "tokenizer_name_or_path", None)
-    if not path:
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"No tokenizer can be read at tokenizer_name_or_path ({path}): {error}") from error
