@@ -31,8 +31,8 @@ class ScorerSettings(Settings):
     weight: Number = 1.0
     when: dict[str, list[Any]] = Field(default_factory=dict)
     on_error: Literal["fail", "group_mean"] | Number = "fail"
-    max_failure_rate: Number | None = Field(None, ge=0, le=1)
-    timeout: Number | None = Field(None, gt=0)
+    max_failure_rate: Number | None = Field(default=None, ge=0, le=1)
+    timeout: Number | None = Field(default=None, gt=0)
     clip: Bounds | None = None
     strip_think: bool = False
 

@@ -31,12 +31,12 @@ VariableName = Annotated[str, AfterValidator(_check_variable)]
 
 
 class EndpointSettings(ScorerSettings):
-    concurrency: int = Field(32, ge=1, le=4096)
-    retries: int = Field(4, ge=0, le=100)
+    concurrency: int = Field(default=32, ge=1, le=4096)
+    retries: int = Field(default=4, ge=0, le=100)
     # Seconds before the first retry. Each later wait is twice as long.
-    backoff: Number = Field(0.5, ge=0)
+    backoff: Number = Field(default=0.5, ge=0)
     # Seconds for one attempt; `timeout` covers a row's attempts together.
-    request_timeout: Number = Field(120, gt=0)
+    request_timeout: Number = Field(default=120, gt=0)
 
 
 class JudgeSettings(EndpointSettings):
@@ -54,8 +54,8 @@ class JudgeSettings(EndpointSettings):
     scale: tuple[int, int] | None = None
     # Words instead of a scale, each with its score.
     choices: dict[str, Number] | None = None
-    max_tokens: int = Field(1024, ge=1)
-    temperature: Number = Field(0, ge=0)
+    max_tokens: int = Field(default=1024, ge=1)
+    temperature: Number = Field(default=0, ge=0)
     # Added to each request, over our own fields. A null removes one of ours.
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
 
@@ -102,5 +102,5 @@ class RemoteSettings(EndpointSettings):
     # None is MINDSPEED_REWARD_TOKEN, which may be unset.
     token_env: VariableName | None = None
     # Rows in one request.
-    batch_size: int = Field(64, ge=1)
-    request_timeout: Number = Field(600, gt=0)
+    batch_size: int = Field(default=64, ge=1)
+    request_timeout: Number = Field(default=600, gt=0)

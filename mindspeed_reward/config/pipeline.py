@@ -42,7 +42,7 @@ class PipelineConfig(Settings):
     record: Path | None = None
     sleep_between_steps: bool = False
     # With this many responses unfinished, the next call waits.
-    max_pending: int = Field(16384, ge=1)
+    max_pending: int = Field(default=16384, ge=1)
 
     @field_validator("scorers", mode="before")
     @classmethod

@@ -13,7 +13,7 @@ Script = Literal[
 
 class RepetitionSettings(ScorerSettings):
     type: Literal["repetition"] = "repetition"
-    n: int = Field(3, ge=1, le=1000)
+    n: int = Field(default=3, ge=1, le=1000)
     unit: Literal["words", "characters"] = "words"
 
 
@@ -21,10 +21,10 @@ class LengthSettings(ScorerSettings):
     type: Literal["length"] = "length"
     # Exactly one of `target` and `max_length` is given; `shape` follows from it unless it is `cosine`.
     shape: Literal["target", "overlong", "cosine"] | None = None
-    target: int | None = Field(None, ge=1)
-    max_length: int | None = Field(None, ge=1)
+    target: int | None = Field(default=None, ge=1)
+    max_length: int | None = Field(default=None, ge=1)
     # How far below `max_length` the overlong penalty starts; a fifth of it by default.
-    buffer: int | None = Field(None, ge=0)
+    buffer: int | None = Field(default=None, ge=0)
     # The cosine's lowest and highest score.
     range: Bounds = (0.0, 1.0)
     # None is tokens with a tokenizer, and words without one.

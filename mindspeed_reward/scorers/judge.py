@@ -86,7 +86,7 @@ class JudgeScorer(Scorer):
         if score is None:  # asking again would bring the same probabilities
             raise CallError(
                 f"the verdicts have under {MIN_VERDICT_PROBABILITY:.0%} of the probability of the judge's first token "
-                f"(the likeliest is {likeliest!r}); turn its thinking off, or use `verdict: text`"
+                f"(the likeliest is {likeliest!r}); it must answer at once, or use `verdict: text`"
             )
         return score
 
