@@ -4,9 +4,7 @@ import atexit
 import logging
 import os
 import secrets
-import shutil
 import signal
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +13,8 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
+
+from mindspeed_reward.isolation.folders import TemporaryFolder
 
 _PRIVATE_HEAD_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, with no probe towards a public DNS server
@@ -28,7 +28,7 @@ _OBJECT_STORE_BYTES = 512 * 2**20  # only tokens and scores pass through it
 
 _lock = threading.RLock()
 _users = 0
-_private_folder: str | None = None
+_private_folder: TemporaryFolder | None = None
 
 
 @contextmanager
@@ -67,18 +67,18 @@ def private_node_environment(folder: str) -> Iterator[None]:
 
 def _start_private_head(options: Mapping[str, Any]) -> None:
     global _private_folder
-    # Short, as Ray puts Unix sockets below it.
-    _private_folder = tempfile.mkdtemp(prefix="msr-ray-", dir="/tmp")
+    _private_folder = TemporaryFolder("/tmp")  # not TMPDIR, which may be too long for Ray's Unix sockets
+    folder = str(_private_folder.path)
     # Ray read the variable when it was imported, perhaps by our host.
     ray_constants.ENABLE_RAY_CLUSTER = False
     defaults = {
         "runtime_env": {"env_vars": {"HOME": str(Path.home())}},  # for the model cache
         "object_store_memory": _OBJECT_STORE_BYTES,
         "logging_level": logging.ERROR,
-        "_temp_dir": _private_folder,
+        "_temp_dir": folder,
     }
     try:
-        with private_node_environment(_private_folder):
+        with private_node_environment(folder):
             ray.init(address="local", include_dashboard=False, **(defaults | dict(options)))
     except BaseException:
         _stop_private_head()
@@ -90,7 +90,7 @@ def _stop_private_head() -> None:
     global _private_folder
     if _private_folder is not None:
         ray.shutdown()
-        shutil.rmtree(_private_folder, ignore_errors=True)
+        _private_folder.close()
         _private_folder = None
 
 

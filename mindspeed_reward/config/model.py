@@ -10,10 +10,10 @@ from mindspeed_reward.config.base import ScorerSettings, Settings
 class Layout(Settings):
     """Tensor, pipeline, context and data parallel sizes."""
 
-    tp: int = Field(1, ge=1)
-    pp: int = Field(1, ge=1)
-    cp: int = Field(1, ge=1)
-    dp: int = Field(1, ge=1)
+    tp: int = Field(default=1, ge=1)
+    pp: int = Field(default=1, ge=1)
+    cp: int = Field(default=1, ge=1)
+    dp: int = Field(default=1, ge=1)
 
     @property
     def replica_size(self) -> int:
@@ -31,16 +31,16 @@ class EngineSettings(ScorerSettings):
     device: Literal["auto", "cpu", "npu", "cuda"] = "auto"
     engine: Literal["auto", "megatron", "transformers"] = "auto"
     parallel: Layout = Layout()
-    max_length: int | None = Field(None, ge=1)
+    max_length: int | None = Field(default=None, ge=1)
     overlong: Literal["fail", "truncate"] = "fail"
     # Tokens in one micro-batch; None suits the device.
-    token_budget: int | None = Field(None, ge=1)
+    token_budget: int | None = Field(default=None, ge=1)
     # Megabytes of keys and values that each rank keeps for hot prefixes; 0 is off, and None suits the device.
-    cache_mb: float | None = Field(None, ge=0)
+    cache_mb: float | None = Field(default=None, ge=0)
     # CPU threads for each rank; None shares the cores among the ranks.
-    threads: int | None = Field(None, ge=1)
+    threads: int | None = Field(default=None, ge=1)
     # Seconds that a rank waits for another before it raises.
-    rank_timeout: float = Field(600, gt=0)
+    rank_timeout: float = Field(default=600, gt=0)
 
 
 class ModelSettings(EngineSettings):

@@ -14,10 +14,10 @@ _PREFIX = "mindspeed-reward-run-"
 class TemporaryFolder:
     """Locked while its process lives. The kernel drops the lock at SIGKILL, and the next run removes the folder."""
 
-    def __init__(self) -> None:
-        remove_abandoned_folders()
+    def __init__(self, parent: str | None = None) -> None:
+        remove_abandoned_folders(parent)
         while True:
-            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX))
+            self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
             # Until we hold the lock, another run may take the folder for an abandoned one.
             with contextlib.suppress(FileNotFoundError):
                 lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
@@ -38,8 +38,8 @@ class TemporaryFolder:
         self.close()
 
 
-def remove_abandoned_folders() -> None:
-    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+def remove_abandoned_folders(parent: str | None = None) -> None:
+    for path in Path(parent or tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
             lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:

@@ -6,13 +6,13 @@ import logging
 import os
 import shlex
 import subprocess
-import tempfile
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from mindspeed_reward.isolation.folders import TemporaryFolder
 from mindspeed_reward.model.devices.base import Attention
 from mindspeed_reward.packing.spans import AttentionSpans
 
@@ -74,13 +74,13 @@ def _dense_rows(states: torch.Tensor) -> torch.Tensor:
 
 @cache
 def load_kernels(dtype: torch.dtype) -> CpuKernels | None:
-    """None where they cannot be built. A build takes under a second and is for this very CPU, so none is kept."""
+    """None where they cannot be built. A build takes about a second and is for this very CPU, so none is kept."""
     if dtype not in _TYPE_FLAGS:
         return None
     compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
-        with tempfile.TemporaryDirectory(prefix="mindspeed-reward-kernels-") as folder:
-            library = os.path.join(folder, "kernels.so")
+        with TemporaryFolder() as scratch:
+            folder, library = str(scratch.path), str(scratch.path / "kernels.so")
             command = [*compiler, *_FLAGS, *_TYPE_FLAGS[dtype], str(_SOURCE), "-o", library, "-lm"]
             subprocess.run(command, check=True, capture_output=True, timeout=120, env=os.environ | {"TMPDIR": folder})
             return CpuKernels(ctypes.CDLL(library))
