@@ -40,12 +40,15 @@ class Columns(dict[str, Any]):
 
 def rename_columns(row: Mapping[Any, Any], columns: Mapping[str, str]) -> dict[str, Any]:
     """The row under trimmed names, with the config's `columns` (ours: theirs) applied."""
-    fields = Columns()
+    fields: dict[str, Any] = {}
     for name, value in row.items():
         trimmed = str(name).strip()
-        if dict.__contains__(fields, trimmed):
+        if trimmed in fields:
             raise InputError(f"two columns are named {trimmed!r}. Rename or remove one.")
         fields[trimmed] = value
+    if not columns:
+        return fields
+    fields = Columns(fields)
     mapped = {fold_name(ours): fields[theirs] for ours, theirs in columns.items() if theirs in fields}
     if not mapped:
         return fields

@@ -2,19 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.rows.cells import Cell, column_value
 from mindspeed_reward.rows.columns import (
+    CONTENT_NAMES,
     CONVERSATION_NAMES,
     MESSAGES_ALIASES,
     PROMPT_ALIASES,
     RESPONSE_ALIASES,
     RESPONSES_ALIASES,
     Columns,
-    fold_name,
     rename_columns,
 )
 from mindspeed_reward.rows.content import Content, as_content, as_list, as_messages, as_token_ids, describe, plain
@@ -23,6 +23,7 @@ from mindspeed_reward.types import Message, Sample
 
 # Never passed on as columns: a scorer gets `prompt` and `response` as arguments of their own.
 _RESERVED = ("id", "group", "prompt", "response")
+_KNOWN_NAMES = CONTENT_NAMES | {"id", "group"}
 _FORM_NAMES = ("responses", "chosen", "rejected", "messages", "prompt_ids", "response_ids")
 
 
@@ -68,35 +69,44 @@ class _Fields:
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self._fields = fields
-        self._spellings: dict[str, list[str]] = {}
-        for name, value in fields.items():
-            # A table that mixes forms has nulls, or pandas' NaN, in the columns of the other forms.
-            if value is not None and not (isinstance(value, float) and value != value):
-                self._spellings.setdefault(fold_name(name), []).append(name)
         self._taken = set(_RESERVED)
+        self._values: dict[str, Any] = {}
+        # Those with a value, other than a table's empty cell.
+        self._filled: set[str] = set()
+        for name, value in fields.items():
+            folded = name.lower()
+            # A table that mixes forms has nulls, or pandas' NaN, in the columns of the other forms.
+            if folded not in _KNOWN_NAMES or value is None or (isinstance(value, float) and value != value):
+                continue
+            if folded in self._filled:
+                if isinstance(value, Cell) and not value:
+                    continue
+                first = next(other for other in fields if other.lower() == folded)
+                raise InputError(f"both {first!r} and {name!r} could be `{folded}`. Rename or remove one.")
+            self._values[folded] = value
+            if not isinstance(value, Cell) or value:
+                self._filled.add(folded)
 
     def peek(self, name: str) -> Any:
-        first, *others = self._spellings[name]
-        if others:
-            raise InputError(f"both {first!r} and {others[0]!r} could be `{name}`. Rename or remove one.")
-        return self._fields[first]
+        return self._values[name]
 
     def take(self, name: str) -> Any:
         self._taken.add(name)
-        return self.peek(name)
+        return self._values[name]
 
     def filled(self, name: str) -> bool:
-        return name in self._spellings and not (isinstance(value := self.peek(name), Cell) and not value)
+        return name in self._filled
 
-    def find(self, role: str, names: Iterable[str], or_empty: bool = False) -> str | None:
+    def find(self, role: str, names: Sequence[str], or_empty: bool = False) -> str | None:
         """The one column among `names` that has a value; with `or_empty`, failing that, one with an empty cell."""
-        present = [name for name in names if name in self._spellings]
-        found = [name for name in present if self.filled(name)] or (present[:1] if or_empty else [])
+        found = [name for name in names if name in self._filled]
         if len(found) > 1:
             raise InputError(
                 f"both `{found[0]}` and `{found[1]}` could be the {role}. "
                 f"Remove one, or choose in the config, as in `columns: {{{role}: {found[0]}}}`."
             )
+        if not found and or_empty:
+            found = [name for name in names if name in self._values]
         return found[0] if found else None
 
     def label(self, name: str) -> Any:
@@ -111,7 +121,7 @@ class _Fields:
         return str(value) if isinstance(value, str) else value
 
     def missing(self, role: str, expected: str) -> InputError:
-        if any(fold_name(name) == role for name in self._fields):
+        if any(name.lower() == role for name in self._fields):
             return InputError(f'`{role}` has no value. Remove the row, or write an empty {role} as "".')
         names = ", ".join(repr(name[:40]) for name in list(self._fields)[:30]) or "none"
         return InputError(
@@ -122,7 +132,7 @@ class _Fields:
     def rest(self) -> Columns:
         rest = Columns()
         for name, value in self._fields.items():
-            folded = fold_name(name)
+            folded = name.lower()
             if folded not in self._taken:
                 value = column_value(name, value) if isinstance(value, Cell) else value
                 if value is not None or folded not in _FORM_NAMES:
