@@ -55,7 +55,7 @@ def _assemble(backbone: Path, folder: Path) -> Path:
     except OSError:  # a file system with no links
         shutil.copyfile(backbone / "model.safetensors", folder / "backbone.safetensors")
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for shard in ("backbone.safetensors", "head.safetensors"):
         with safe_open(folder / shard, "numpy") as weights:
             weight_map |= dict.fromkeys(weights.keys(), shard)

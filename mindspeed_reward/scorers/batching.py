@@ -51,7 +51,9 @@ class Batcher:
         self._most_tokens = call_tokens
         self._timeout = timeout
         self._call_tokens = call_tokens if timeout is None else 1
-        self._changed = threading.Condition()
+        # Taken directly: _Stop could strike inside a Condition's own __enter__, and leave it held.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._waiting: deque[list[_Waiting]] = deque()
         self._ready: deque[list[_Ready]] = deque()
         self._ready_tokens = 0
@@ -73,7 +75,7 @@ class Batcher:
         groups: dict[str, list[_Waiting]] = {}
         for row in rows:
             groups.setdefault(row.sample.group_key, []).append(row)
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise RewardError("This scorer is closed. Open a new pipeline.")
             self._open.update(row.future for row in rows)
@@ -82,13 +84,13 @@ class Batcher:
         return [row.future for row in rows]
 
     def take_counts(self) -> dict[str, float]:
-        with self._changed:
+        with self._lock:
             counts, self._counts = self._counts, Counter()
         return {name: counts[name] for name in ("tokens_given", "tokens_computed", "truncated")}
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        with self._changed:
+        with self._lock:
             if self._closed:
                 return
             self._closed = True
@@ -104,7 +106,7 @@ class Batcher:
 
     def _encode_until_closed(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 self._changed.wait_for(
                     lambda: self._closed or (self._waiting and self._ready_tokens < 2 * self._most_tokens)
                 )
@@ -116,7 +118,7 @@ class Batcher:
             except Exception as error:
                 self._settle_all([row.future for group in groups for row in group], error)
                 continue
-            with self._changed:
+            with self._lock:
                 self._ready.extend(ready)
                 self._ready_tokens += sum(_length(row) for group in ready for row in group)
                 self._changed.notify_all()
@@ -136,7 +138,7 @@ class Batcher:
     def _run_until_closed(self) -> None:
         with suppress(_Stop):
             while True:
-                with self._changed:
+                with self._lock:
                     self._changed.wait_for(lambda: self._closed or self._ready)
                     if self._closed:
                         return
@@ -154,7 +156,7 @@ class Batcher:
         except Exception as error:
             self._settle_all(futures, error)
             return
-        with self._changed:  # before any future is settled, so that whoever waits for one finds it counted
+        with self._lock:  # before any future is settled, so that whoever waits for one finds it counted
             self._counts.update(
                 tokens_given=sum(map(_length, rows)),
                 tokens_computed=computed,
@@ -180,21 +182,22 @@ class Batcher:
         return scores, computed
 
     def _run_stoppably(self, rows: list[_Ready]) -> tuple[list[Score], int]:
-        with self._changed:
+        with self._lock:
             if self._closed:
                 raise _Stop
             self._in_engine = True
         try:
             return self._run([row.encoded for row in rows])
         finally:
-            self._in_engine = False
+            with self._lock:
+                self._in_engine = False
 
     def _settle_all(self, futures: Sequence[Future[Score]], outcome: Score | Exception) -> None:
         for future in futures:
             self._settle(future, outcome)
 
     def _settle(self, future: Future[Score], outcome: Score | Exception) -> None:
-        with self._changed:
+        with self._lock:
             self._open.discard(future)
         with suppress(InvalidStateError):  # cancelled, timed out or closed meanwhile
             if isinstance(outcome, Score):
