@@ -16,6 +16,8 @@ _FAILURES_OF_ONE_SCORER = 10
 class Excerpt:
     id: str
     step: int | None
+    # The start of the prompt's last turn, as the turns before it are often the same in every row.
+    question: str
     prompt: str
     response: str
     reward: float | None
@@ -28,6 +30,7 @@ class Excerpt:
         return cls(
             id=str(sample.id)[:200],
             step=step,
+            question=_as_text(sample.prompt_messages[-1:])[:200],
             prompt=_shortened(_as_text(sample.prompt) if sample.prompt is not None else f"tokens {sample.prompt_ids}"),
             response=_shortened(
                 _as_text(sample.response) if sample.response is not None else f"tokens {sample.response_ids}"

@@ -37,6 +37,14 @@ def linear_axis(label: str, values: Sequence[float], *, whole: bool = False, for
     return Axis(label, low, high, [(tick, format(tick, form or (",.0f" if whole else ".6g"))) for tick in ticks])
 
 
+def logarithmic_axis(label: str, counts: Sequence[float]) -> Axis:
+    """For counts with a long tail. Place a count on it at `math.log1p(count)`."""
+    low, high = min(counts), max(counts)
+    factors = (1, 2, 5) if high < 1000 * max(low, 1) else (1,)
+    ticks = [factor * 10**power for power in range(10) for factor in factors if low <= factor * 10**power <= high]
+    return Axis(label, math.log1p(low), math.log1p(high), [(math.log1p(tick), f"{tick:,}") for tick in ticks])
+
+
 @dataclass(frozen=True)
 class Mark:
     kind: Literal["line", "dashed", "dots", "bars"]

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
+from dataclasses import replace
+from statistics import fmean, median
 
 from mindspeed_reward.jobs.quality.evaluation import Evaluation, Series
 from mindspeed_reward.jobs.quality.tables import Figures, named_series
-from mindspeed_reward.jobs.report.charts import Axis, Chart, Mark, Point, linear_axis
+from mindspeed_reward.jobs.report.charts import Axis, Chart, Mark, Point, linear_axis, logarithmic_axis
 
 _BINS = 32
 _MAX_LINE_POINTS = 500
@@ -79,7 +80,11 @@ def _against_length(evaluation: Evaluation) -> Chart | None:
         by_length = sorted(((length, reward) for length, reward, _ in sample), key=lambda point: point[0])
         marks.append(Mark("line", "ink", "mean", _means(by_length, 10)))
     drawn = "" if len(sample) == evaluation.reward.spread.overall.count else f" ({len(sample):,} drawn at random)"
-    x = linear_axis("characters", [length for length, _, _ in sample], whole=True)
+    lengths = [length for length, _, _ in sample]
+    x = linear_axis("characters", lengths, whole=True)
+    if max(lengths) > 5 * max(median(lengths), 1):
+        x = logarithmic_axis("characters (log scale)", lengths)
+        marks = [replace(mark, points=[(math.log1p(length), y) for length, y in mark.points]) for mark in marks]
     return Chart(f"Reward against length{drawn}", x, linear_axis("reward", [reward for _, reward, _ in sample]), marks)
 
 
