@@ -5,12 +5,15 @@ import logging
 import os
 import secrets
 import signal
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._private import ray_constants
 
@@ -28,7 +31,7 @@ _OBJECT_STORE_BYTES = 512 * 2**20  # only tokens and scores pass through it
 
 _lock = threading.RLock()
 _users = 0
-_private_folder: TemporaryFolder | None = None
+_private_head: ExitStack | None = None
 
 
 @contextmanager
@@ -53,7 +56,7 @@ def ray_connection(**head_options: Any) -> Iterator[None]:
 
 
 def is_private() -> bool:
-    return _private_folder is not None
+    return _private_head is not None
 
 
 @contextmanager
@@ -66,32 +69,43 @@ def private_node_environment(folder: str) -> Iterator[None]:
 
 
 def _start_private_head(options: Mapping[str, Any]) -> None:
-    global _private_folder
-    _private_folder = TemporaryFolder("/tmp")  # not TMPDIR, which may be too long for Ray's Unix sockets
-    folder = str(_private_folder.path)
+    global _private_head
     # Ray read the variable when it was imported, perhaps by our host.
     ray_constants.ENABLE_RAY_CLUSTER = False
-    defaults = {
-        "runtime_env": {"env_vars": {"HOME": str(Path.home())}},  # for the model cache
-        "object_store_memory": _OBJECT_STORE_BYTES,
-        "logging_level": logging.ERROR,
-        "_temp_dir": folder,
-    }
-    try:
+    with ExitStack() as head:
+        # Not under TMPDIR, which may be too long for Ray's Unix sockets.
+        folder = str(head.enter_context(TemporaryFolder("/tmp")).path)
+        defaults = {
+            "runtime_env": {"env_vars": {"HOME": str(Path.home())}},  # for the model cache
+            "object_store_memory": _OBJECT_STORE_BYTES,
+            "logging_level": logging.ERROR,
+            "_temp_dir": folder,
+        }
+        head.callback(ray.shutdown)
         with private_node_environment(folder):
             ray.init(address="local", include_dashboard=False, **(defaults | dict(options)))
-    except BaseException:
-        _stop_private_head()
-        raise
+        head.callback(head.enter_context(_start_reaper(folder)).kill)
+        _private_head = head.pop_all()
+
+
+def _start_reaper(folder: str) -> subprocess.Popen[bytes]:
+    head_pids = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if any(folder in word for word in child.cmdline()):
+                head_pids.append(str(child.pid))
+    command = [sys.executable, str(Path(__file__).with_name("head_reaper.py")), str(os.getpid()), *head_pids]
+    # In a session of its own, as Ray's reaper signals its whole group.
+    nowhere = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True)
 
 
 @atexit.register
 def _stop_private_head() -> None:
-    global _private_folder
-    if _private_folder is not None:
-        ray.shutdown()
-        _private_folder.close()
-        _private_folder = None
+    global _private_head
+    head, _private_head = _private_head, None
+    if head is not None:
+        head.close()
 
 
 @contextmanager

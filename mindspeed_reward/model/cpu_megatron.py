@@ -30,8 +30,17 @@ def _zeros(*size: Any, device: Any = None, **options: Any) -> torch.Tensor:
     return torch.zeros(*size, device="cpu" if device == "cuda" else device, **options)
 
 
+def _tensor(*data: Any, **options: Any) -> torch.Tensor:
+    tensor = torch.tensor(*data, **options)
+    vars(tensor)["cuda"] = tensor.detach().clone  # 0.12 moves its token count this way
+    return tensor
+
+
 _CPU_TORCH = _Overlay(
-    torch, zeros=_zeros, cuda=_Overlay(torch.cuda, current_device=lambda: "cpu", synchronize=lambda: None)
+    torch,
+    zeros=_zeros,
+    tensor=_tensor,
+    cuda=_Overlay(torch.cuda, current_device=lambda: "cpu", synchronize=lambda: None),
 )
 
 

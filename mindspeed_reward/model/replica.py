@@ -29,6 +29,7 @@ from mindspeed_reward.packing.tree import PrefixTree, Tokens
 
 logger = logging.getLogger(__name__)
 
+_SMALLEST_PIECE = 64  # of one row, in tokens
 _MOST_CACHED_TOKENS = 2**20  # bounds the directory where a token's keys are tiny
 
 
@@ -76,7 +77,7 @@ class Replica:
 
         values = np.full((len(sequences), self.info.outputs), np.nan, dtype=np.float32)
         errors: dict[int, str] = {}
-        computed = 0
+        computed, usual_budget = 0, self._budget
         waiting = list(range(len(sequences)))
         with self._working():
             self.wake()
@@ -88,14 +89,16 @@ class Replica:
                 for batch in batches[:completed]:
                     values[[waiting[member] for member in batch.members]] = sums[batch.members]
                     computed += len(batch.tokens)
-                if completed < len(batches) and not self._shrink_budget(batches[completed]):
-                    for member in batches[completed].members:
-                        errors[waiting[member]] = (
-                            f"out of memory on this row alone ({len(sequences[waiting[member]]):,} tokens). "
-                            "Raise tp or cp, or lower max_length or cache_mb."
+                if completed < len(batches) and not self._shrink_budget(batches[completed], budget):
+                    self._budget = usual_budget  # it was this row's fault
+                    for place in (waiting[member] for member in batches[completed].members):
+                        values[place] = np.nan
+                        errors[place] = (
+                            f"out of memory on this row alone ({len(sequences[place]):,} tokens). "
+                            "Raise tp or cp, or lower max_length."
                         )
-                    completed += 1
-                waiting = [waiting[member] for batch in batches[completed:] for member in batch.members]
+                left = {waiting[member] for batch in batches[completed:] for member in batch.members}
+                waiting = sorted(left - errors.keys())
         return EngineResult(values, computed, errors)
 
     def sleep(self) -> None:
@@ -120,7 +123,7 @@ class Replica:
 
     def _run_batches(
         self, batches: list[MicroBatch], sequences: int, targets: list[Tokens] | None
-    ) -> tuple[NDArray[np.float64], int]:
+    ) -> tuple[NDArray[np.float32], int]:
         """Each sequence's summed reads, and how many micro-batches ran on every rank before memory first ran out."""
         stage, place, cache = self._stage, self._stage.place, self._cache
         assert cache is not None
@@ -149,18 +152,20 @@ class Replica:
         sums = np.zeros((sequences, self.info.outputs))
         for members, read in reads:
             np.add.at(sums, members, read.cpu().numpy())
-        failures = np.array(starved, dtype=np.int64)
+        # Not float64: MindSpeed's all_reduce would sum that into a copy, and leave ours as it was.
+        totals, failures = sums.astype(np.float32), np.array(starved, dtype=np.float32)
         if place.layout.replica_size > 1:
-            for shared in (sums, failures):
+            for shared in (totals, failures):
                 dist.all_reduce(torch.from_numpy(shared), group=place.replica_group)
         if not failures.any():
-            return sums, len(batches)
+            return totals, len(batches)
         self._directory.clear()
         stage.device.release_memory()
-        return sums, int(np.flatnonzero(failures)[0])
+        return totals, int(np.flatnonzero(failures)[0])
 
-    def _shrink_budget(self, too_large: MicroBatch) -> bool:
-        if len(too_large.spans) == 1:
+    def _shrink_budget(self, too_large: MicroBatch, budget: int) -> bool:
+        """False if no budget would make this micro-batch smaller."""
+        if len(too_large.spans) == 1 and not _SMALLEST_PIECE < len(too_large.tokens) <= budget:
             return False
         self._budget = len(too_large.tokens) // 2
         logger.warning(

@@ -53,19 +53,28 @@ def pipeline_budget(tree: PrefixTree, budget: int, stages: int) -> int:
 def plan_micro_batches(
     tree: PrefixTree, budget: int, cache: PrefixCache, first_reads: Sequence[int] | None = None
 ) -> Iterator[MicroBatch]:
-    """Micro-batches that must run in order. Only one that computes a single sequence can exceed the budget.
+    """Micro-batches that must run in order. Only a single sequence that the cache cannot carry can exceed the budget.
 
     Each sequence is read from its place in `first_reads` to its end; by default at its last token.
     """
+    if first_reads is None:
+        first_reads = [len(tree.sequences[rank]) - 1 for rank in np.argsort(tree.order)]
     start = 0
     while start < len(tree.order):
+        yield from _lead_in(tree.order[start], tree.sequences[start], first_reads[tree.order[start]], budget, cache)
         members = _take_members(tree, start, budget, cache, first_reads)
         start += len(members)
         yield _assemble(members, cache)
 
 
+def _lead_in(place: int, tokens: Tokens, first_read: int, budget: int, cache: PrefixCache) -> Iterator[MicroBatch]:
+    """Put the start of a long sequence in the cache, a budget at a time. These micro-batches read nothing."""
+    while (end := len(cached := cache.find(tokens[:first_read])) + budget) <= min(first_read, cache.capacity):
+        yield _assemble([_Member(place, tokens[:end], end, 0, cached)], cache)
+
+
 def _take_members(
-    tree: PrefixTree, start: int, budget: int, cache: PrefixCache, first_reads: Sequence[int] | None
+    tree: PrefixTree, start: int, budget: int, cache: PrefixCache, first_reads: Sequence[int]
 ) -> list[_Member]:
     """Take what fits, then step back to the cut that wastes least: between groups, if the cache cannot bridge it."""
     members: list[_Member] = []
@@ -73,7 +82,7 @@ def _take_members(
     least_waste = np.inf
     for rank in range(start, len(tree.order)):
         place, tokens = tree.order[rank], tree.sequences[rank]
-        first_read = len(tokens) - 1 if first_reads is None else first_reads[place]
+        first_read = first_reads[place]
         shared = tree.shared[rank] if members else 0
         if first_read < cached_depth:  # the cache holds no final states, so what is read must be computed
             shared = min(shared, first_read)

@@ -119,7 +119,9 @@ def test_running_out_of_memory_splits_the_micro_batch_and_fails_only_a_row_too_l
         return feed_forward(layer, states)
 
     monkeypatch.setattr(PrefixTreeLayer, "_feed_forward", with_room_for_150_tokens)
-    result = engine_for(folder).run([*ROWS, np.full(400, 100, dtype=np.int32)])
+    rows = [*ROWS, np.full(400, 100, dtype=np.int32)]
+    assert_exact(engine_for(folder).run(rows), reference_scores(folder, rows))  # in pieces, through the cache
+    result = engine_for(folder, cache_mb=0).run(rows)
     np.testing.assert_allclose(result.values[:-1], expected, atol=1e-4)
     assert list(result.errors) == [len(ROWS)]
     assert "out of memory" in result.errors[len(ROWS)]

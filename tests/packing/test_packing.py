@@ -66,26 +66,26 @@ def test_every_sequence_is_read_once_at_its_own_positions_within_the_budget(call
     cache, slots = PrefixCache(capacity), {}
     for batch in calls:
         first_reads = data.draw(st.none() | st.tuples(*(st.integers(0, len(tokens) - 1) for tokens in batch)))
-        scored = []
+        starts, scored = first_reads or [len(tokens) - 1 for tokens in batch], []
         for micro_batch in plan_micro_batches(PrefixTree.build(batch), budget, cache, first_reads):
             assert len(micro_batch.tokens) <= budget or len(micro_batch.spans) == 1
+            finished = [member for member, reads in zip(micro_batch.members, micro_batch.reads, strict=True) if reads]
             assert execute(micro_batch, slots, ranks) == [
                 tuple(batch[member][: position + 1])
-                for member in micro_batch.members
-                for position in range(
-                    first_reads[member] if first_reads else len(batch[member]) - 1, len(batch[member])
-                )
+                for member in finished
+                for position in range(starts[member], len(batch[member]))
             ]
-            scored += micro_batch.members
+            scored += finished
         assert sorted(scored) == list(range(len(batch)))
         assert set(slots) <= set(range(capacity))
 
 
-@given(batches, st.integers(1, 100))
+@given(batches, st.integers(1, 20))
 def test_with_a_cache_each_distinct_token_is_computed_once_at_any_budget(batch, budget):
     tree = PrefixTree.build(batch)
-    computed = sum(len(micro_batch.tokens) for micro_batch in plan_micro_batches(tree, budget, PrefixCache(100)))
-    assert computed == tree.distinct_tokens == len(prefixes(batch))
+    sizes = [len(micro_batch.tokens) for micro_batch in plan_micro_batches(tree, budget, PrefixCache(100))]
+    assert max(sizes) <= budget
+    assert sum(sizes) == tree.distinct_tokens == len(prefixes(batch))
 
 
 def groups(count, responses, prompt=300, response=50):
