@@ -106,7 +106,8 @@ def build_reward_model(
     }
     transformer_config = TransformerConfig(**(defaults | config))
     # The default tracker, which attention enters even without dropout, needs a GPU.
-    tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True, force_reset=True)
+    tensor_parallel.random._CUDA_RNG_STATE_TRACKER_INITIALIZED = False
+    tensor_parallel.random.initialize_rng_tracker(inference_rng_tracker=True)
     spec = get_gpt_layer_local_spec(qk_layernorm=arguments.qk_layernorm, normalization="RMSNorm")
     if core_attention is not None:
         spec.submodules.self_attention.submodules.core_attention = core_attention
@@ -187,7 +188,7 @@ def save_checkpoints(*jobs):
     rank), `format` ("torch" or "torch_dist"), `metadata` (for `sharded_state_dict`), `model` (keywords of
     `build_reward_model`) and `tokens` (rows whose scores by Megatron's own forward pass go to `folder`/scores.json).
     """
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1"}
     command = [sys.executable, "-W", "ignore", "-m", "tests.megatron_checkpoints", json.dumps(jobs, default=str)]
     result = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
@@ -237,6 +238,7 @@ def _run_rank(job, rank, size, meeting):
 def _save(chunks, job, folder):
     """What `megatron.training.checkpointing` does; that module is not part of megatron-core."""
     from megatron.core import dist_checkpointing, parallel_state
+    from megatron.core.dist_checkpointing.strategies import filesystem_async
     from megatron.core.transformer.enums import AttnBackend
 
     config = chunks[0].config
@@ -254,7 +256,10 @@ def _save(chunks, job, folder):
     if job.get("format") == "torch_dist":
         metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(True)} | job.get("metadata", {})
         state |= {name: chunk.sharded_state_dict(metadata=metadata) for name, chunk in named.items()}
-        dist_checkpointing.save(state, str(folder))
+        # The saver would spawn a process for this queue, which imports torch anew.
+        with multiprocessing.get_context("fork").Manager() as manager:
+            filesystem_async._results_queue = manager.Queue()
+            dist_checkpointing.save(state, str(folder))
         return
     state |= {name: chunk.state_dict_for_save_checkpoint() for name, chunk in named.items()}
     generators = {"random_rng_state": random.getstate(), "np_rng_state": np.random.get_state()}
@@ -288,6 +293,7 @@ def _write_scores(chunks, rows, path):
 
 
 if __name__ == "__main__":
+    import megatron.core.dist_checkpointing.strategies.torch
     import megatron.core.models.gpt.gpt_layer_specs  # noqa: F401
 
     with mock.patch.multiple(torch.cuda, current_device=lambda: "cpu", synchronize=lambda: None):

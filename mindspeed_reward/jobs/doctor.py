@@ -115,7 +115,8 @@ def _kernels(device: "Device") -> Iterator[Finding]:
             worst = max(checks, key=lambda check: (not check.passed, check.difference))
             subject = f"{worst.kernel}, {name}"
             if worst.passed:
-                yield Finding("Kernels", subject, f"within {worst.difference:.0e} of the reference")
+                nearness = f"within {worst.difference:.1e} of" if worst.difference else "equal to"
+                yield Finding("Kernels", subject, f"{nearness} the reference")
             else:
                 yield Finding("Kernels", subject, f"{worst.describe()}; the reference path will be used", "problem")
 

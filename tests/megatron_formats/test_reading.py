@@ -278,7 +278,7 @@ def test_a_pickle_cannot_run_code(copy_of, tmp_path, name, file):
 
 
 def test_what_the_host_allows_torch_to_load_is_left_as_it_was(saved):
-    with torch.serialization.safe_globals([Namespace]):
-        before = set(torch.serialization.get_safe_globals())
-        opened(*saved["plain"])
-        assert set(torch.serialization.get_safe_globals()) == before
+    torch.serialization.add_safe_globals([Namespace])  # as importing Megatron does
+    before = set(torch.serialization.get_safe_globals())
+    opened(*saved["plain"])
+    assert set(torch.serialization.get_safe_globals()) == before

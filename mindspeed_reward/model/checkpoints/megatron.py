@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -59,7 +60,7 @@ def is_megatron_checkpoint(folder: str | PathLike[str]) -> bool:
 
 def open_megatron_checkpoint(folder: str | PathLike[str], shape: ModelShape | None = None) -> Checkpoint:
     """With no shape, the arguments that were saved with the weights give it."""
-    iteration = _iteration_folder(Path(folder))
+    iteration = _iteration_folder(Path(folder).absolute())
     if _has_rank_files(iteration):
         saved = read_rank_files(iteration)
     elif (iteration / INDEX_FILE).is_file():
@@ -102,6 +103,10 @@ class MegatronCheckpoint(Checkpoint):
         self.dtype = next(matrices, torch.float32)
         self._compare_arguments()
         self._refuse_unused_weights()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A rank that is sent this opens the files itself."""
+        return open_megatron_checkpoint, (self.location, self.shape)
 
     def stored_name(self, name: str) -> str:
         *layer, module, kind = name.split(".")
