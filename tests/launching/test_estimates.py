@@ -33,7 +33,7 @@ def test_a_token_costs_twice_the_weights_of_all_layers_but_the_last():
 
 
 def test_equal_micro_batches_give_the_textbook_bubble():
-    result = estimate(MODELS["70B"], Layout(pp=4), FREE_LINKS, unrelated_rows(5, 16384))
+    result = estimate(MODELS["70B"], Layout(pp=4), FREE_LINKS, unrelated_rows(5, 2048))  # a micro-batch each
     assert result.bubbles == pytest.approx(3 / (5 + 3), abs=0.01)
 
 

@@ -34,7 +34,7 @@ def test_on_one_rank(saved, name):
 
 
 def replica_under_mindspeed(checkpoint, settings, device, place):
-    """MindSpeed replaces all_reduce with one that reduces a copy of a float64 tensor, and leaves the tensor as it was."""
+    """MindSpeed's all_reduce sums a copy of a float64 tensor, and leaves the tensor as it was."""
     real = torch.distributed.all_reduce
 
     def all_reduce(tensor, **options):
