@@ -125,7 +125,8 @@ class RankGroup:
 
     def _finish(self, calls: list[Any]) -> Any:
         """The first rank's result, once all have one. A long call is fine, so long as every rank has a pulse."""
-        waiting, pulses, last_heard = list(calls), [], time.monotonic()
+        waiting, last_heard = list(calls), time.monotonic()
+        pulses: list[Any] = []
         while waiting:
             finished, waiting = ray.wait(waiting, timeout=_POLL_SECONDS)
             if self._killed:

@@ -45,10 +45,12 @@ class CpuDevice(Device):
         )
 
     def rms_norm(self, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        return (load_kernels(states.dtype) or super()).rms_norm(states, weight, epsilon)
+        kernels = load_kernels(states.dtype)
+        return kernels.rms_norm(states, weight, epsilon) if kernels else super().rms_norm(states, weight, epsilon)
 
     def rotate(self, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        return (load_kernels(states.dtype) or super()).rotate(states, cos, sin)
+        kernels = load_kernels(states.dtype)
+        return kernels.rotate(states, cos, sin) if kernels else super().rotate(states, cos, sin)
 
 
 def _torch_attention(spans: AttentionSpans) -> Attention:
@@ -65,11 +67,11 @@ def _torch_attention(spans: AttentionSpans) -> Attention:
                 own_keys = torch.arange(start, end) + len(rows) - query_end
                 seen = slice(max(0, int(own_keys[0]) - window + 1), int(own_keys[-1]) + 1)
                 distance = own_keys[:, None] - torch.arange(seen.start, seen.stop)
-                parts = (
+                query, key, value = (
                     part.transpose(0, 1)[None] for part in (queries[start:end], span_keys[seen], span_values[seen])
                 )
                 visible = (distance >= 0) & (distance < window)
-                block = F.scaled_dot_product_attention(*parts, attn_mask=visible, enable_gqa=True)
+                block = F.scaled_dot_product_attention(query, key, value, attn_mask=visible, enable_gqa=True)
                 output[start:end] = block[0].transpose(0, 1)
         return output
 
