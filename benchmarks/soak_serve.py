@@ -43,7 +43,8 @@ def request(number: int) -> tuple[str, dict[str, Any], int]:
         return "/get_reward", {"query": [prompt + response], "prompts": [prompt], "labels": [str(number)]}, 200
     if number % 10 == 2:
         return "/classify", {"input": prompt + response, "use_activation": False}, 200
-    return "/v1/score", {"rows": [{"prompt": prompt, "response": response, "task": "sum", "answer": number}]}, 200
+    answer = f"{number - 1} + 1" if number % 100 == 3 else number  # only an expression reaches math's process pool
+    return "/v1/score", {"rows": [{"prompt": prompt, "response": response, "task": "sum", "answer": answer}]}, 200
 
 
 def write_config(folder: Path, model: str | None) -> Path:
