@@ -30,7 +30,9 @@ def rollouts(tokenizer, generator):
     for _ in range(PROMPTS):
         a, b = generator.randrange(1000), generator.randrange(1000)
         for _ in range(SAMPLES):
-            response = "Let me see. " * generator.randrange(6) + f"\\boxed{{{a + b + generator.randrange(2)}}}"
+            # A sum needs the math pool; a plain number does not.
+            answer = generator.choices([a + b, a + b + 1, f"{a} + {b}"], [10, 10, 1])[0]
+            response = "Let me see. " * generator.randrange(6) + f"\\boxed{{{answer}}}"
             texts = tokenizer([f"What is {a} + {b}?", response, str(a + b)], add_special_tokens=False)["input_ids"]
             rows.append((texts[0], texts[1]))
             labels.append(texts[2])
