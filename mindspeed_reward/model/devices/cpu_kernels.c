@@ -12,7 +12,7 @@ enum { LANES = 8, VECTORS = 3 };
 #else
 enum { LANES = 4, VECTORS = 3 };
 #endif
-enum { TILE = 4, QUERY_BLOCK = LANES * VECTORS, KEY_BLOCK = 32 };
+enum { TILE = 4, QUERY_BLOCK = LANES * VECTORS, KEY_BLOCK = 64 };
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
