@@ -17,6 +17,7 @@ import psutil
 import ray
 from ray._private import ray_constants
 
+from mindspeed_reward.errors import RankError
 from mindspeed_reward.isolation.folders import TemporaryFolder
 
 _PRIVATE_HEAD_ENVIRONMENT = {
@@ -40,7 +41,7 @@ def ray_connection(**head_options: Any) -> Iterator[None]:
     global _users
     with _lock:
         if not ray.is_initialized():
-            with _own_sigterm_handler_kept():
+            with _own_sigterm_handler_kept(), _explaining_failure():
                 if os.environ.get("RAY_ADDRESS", "local") != "local":
                     ray.init(logging_level=logging.WARNING)
                 else:
@@ -120,6 +121,15 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises the bare class
+        advice = "Check RAY_ADDRESS." if os.environ.get("RAY_ADDRESS") else "On a very busy machine, try again."
+        raise RankError(f"Ray could not be started or joined: {str(error).strip().rstrip('.')}. {advice}") from error
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Matrix products through oneDNN, with prepacked weights and the activation, gate and residual fused in."""
 
+import os
 import time
 from functools import cache
 
@@ -8,6 +9,10 @@ import torch
 from mindspeed_reward.model.devices.base import Projection
 
 _TYPICAL_ROWS = 512
+
+# oneDNN and torch's wrapper each keep a kernel for every row count, up to 1,024: most of a gigabyte over a long run.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 class PackedProjection(torch.nn.Module):
