@@ -67,6 +67,7 @@ class Replica:
             self._network = RewardNetwork(ShardReader(checkpoint, stage), task)
             self._rotary = RotaryAngles(shape, device.torch_device)
             self.wake()
+        device.finish_loading(dtype)
 
     def run(self, sequences: Sequence[Tokens], response_starts: Sequence[int] | None = None) -> EngineResult:
         first_reads, targets = [len(tokens) - 1 for tokens in sequences], None

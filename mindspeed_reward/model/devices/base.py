@@ -26,15 +26,6 @@ class Projection(torch.nn.Module):
         return output if residual is None else output.add_(residual)
 
 
-class GatedProjection(torch.nn.Module):
-    def __init__(self, gate_and_up: Projection, swiglu: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        super().__init__()
-        self.gate_and_up, self.swiglu = gate_and_up, swiglu
-
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return self.swiglu(self.gate_and_up(states))
-
-
 class Device(ABC):
     name: str
     backend: str  # of torch.distributed
@@ -49,16 +40,16 @@ class Device(ABC):
     def release_memory(self) -> None:  # noqa: B027
         """Hand freed memory back to the system."""
 
+    def finish_loading(self, dtype: torch.dtype) -> None:
+        """Give up what only loading needed. Another thread may run the network."""
+        self.release_memory()
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, (MemoryError, torch.OutOfMemoryError))
 
     def projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
         """A module for `(states, residual=None) -> states @ weight.T + bias + residual`."""
         return Projection(weight, bias)
-
-    def gated_projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
-        """A module for SwiGLU's first half. The weight's rows are the gate's, then the up projection's."""
-        return GatedProjection(Projection(weight, bias), self.swiglu)
 
     def prepare_attention(self, spans: AttentionSpans, dtype: torch.dtype, head_size: int) -> Attention:
         """Called once a micro-batch, before the layers. What it returns must not synchronise with the host."""

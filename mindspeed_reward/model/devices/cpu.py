@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from mindspeed_reward.model.devices.base import Attention, Device
 from mindspeed_reward.model.devices.cpu_kernels import load_kernels
-from mindspeed_reward.model.devices.onednn import PackedGatedProjection, PackedProjection, onednn_is_faster
+from mindspeed_reward.model.devices.onednn import PackedProjection, onednn_is_faster
 from mindspeed_reward.packing.spans import AttentionSpans
 
 _QUERY_BLOCK = 256
@@ -27,16 +27,15 @@ class CpuDevice(Device):
         model = re.search(r"model name\s*: (.+)", details.read_text()) if details.exists() else None
         return f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
 
+    def finish_loading(self, dtype: torch.dtype) -> None:
+        if kernels := load_kernels(dtype):
+            kernels.release_threads()
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         return super().is_out_of_memory(error) or "can't allocate memory" in str(error)
 
     def projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
         return PackedProjection(weight, bias) if onednn_is_faster(weight.dtype) else super().projection(weight, bias)
-
-    def gated_projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
-        if onednn_is_faster(weight.dtype):
-            return PackedGatedProjection(weight, bias)
-        return super().gated_projection(weight, bias)
 
     def prepare_attention(self, spans: AttentionSpans, dtype: torch.dtype, head_size: int) -> Attention:
         kernels = load_kernels(dtype)
@@ -51,6 +50,10 @@ class CpuDevice(Device):
     def rotate(self, states: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
         kernels = load_kernels(states.dtype)
         return kernels.rotate(states, cos, sin) if kernels else super().rotate(states, cos, sin)
+
+    def swiglu(self, gate_and_up: torch.Tensor) -> torch.Tensor:
+        kernels = load_kernels(gate_and_up.dtype)
+        return kernels.swiglu(gate_and_up) if kernels else super().swiglu(gate_and_up)
 
 
 def _torch_attention(spans: AttentionSpans) -> Attention:

@@ -1,6 +1,7 @@
-/* Prefix-tree attention, RMS norm and rotation for CPUs. Built on first use by cpu_kernels.py, once for float32 and
-   once with -DBFLOAT16. Arithmetic is float32 in both. */
+/* Prefix-tree attention, RMS norm, rotation and SwiGLU for CPUs. Built on first use by cpu_kernels.py, once for
+   float32 and once with -DBFLOAT16. Arithmetic is float32 in both. */
 #include <math.h>
+#include <omp.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -208,4 +209,33 @@ void rotate(
                 turned[half + i] = narrow(second * cosine + first * sine);
             }
         }
+}
+
+static inline __attribute__((always_inline)) void swiglu_lanes(
+    stored *restrict output, const stored *gate, const stored *up, int count
+) {
+    union { floats vector; float lane[LANES]; } x = {0};
+#pragma omp simd
+    for (int i = 0; i < count; i++) x.lane[i] = widen(gate[i]);
+    const integers negative = x.vector < 0.0f;
+    const floats small = two_to_the(choose(negative, x.vector, -x.vector) * 1.44269504089f); /* e^-|x| */
+    x.vector *= choose(negative, small, splat(1)) / (1.0f + small);
+#pragma omp simd
+    for (int i = 0; i < count; i++) output[i] = narrow(x.lane[i] * widen(up[i]));
+}
+
+void swiglu(stored *restrict output, const stored *restrict gate_and_up, int64_t rows, int64_t size, int64_t threads) {
+#pragma omp parallel for num_threads(threads)
+    for (int64_t row = 0; row < rows; row++) {
+        const stored *gate = gate_and_up + 2 * row * size;
+        int64_t i = 0;
+        for (; i + LANES <= size; i += LANES) swiglu_lanes(output + row * size + i, gate + i, gate + size + i, LANES);
+        if (i < size) swiglu_lanes(output + row * size + i, gate + i, gate + size + i, size - i);
+    }
+}
+
+void release_threads(void) {
+#if __GNUC__ >= 9
+    omp_pause_resource(omp_pause_soft, omp_get_initial_device());
+#endif
 }

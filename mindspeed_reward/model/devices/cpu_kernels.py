@@ -57,6 +57,15 @@ class CpuKernels:
         self._call("rotate", output, states, states.stride(0), cos.contiguous(), sin.contiguous(), *states.shape)
         return output
 
+    def swiglu(self, gate_and_up: torch.Tensor) -> torch.Tensor:
+        output = gate_and_up.new_empty(len(gate_and_up), gate_and_up.shape[1] // 2)
+        self._call("swiglu", output, gate_and_up.contiguous(), *output.shape)
+        return output
+
+    def release_threads(self) -> None:
+        """End this thread's idle OpenMP team. With more threads than cores, the working team sleeps at each step."""
+        self._library.release_threads()
+
     def _call(self, function: str, *arguments: torch.Tensor | int | float) -> None:
         getattr(self._library, function)(*map(_to_c, (*arguments, torch.get_num_threads())))
 

@@ -1,4 +1,7 @@
-"""Matrix products through oneDNN, with prepacked weights and the activation, gate and residual fused in."""
+"""Matrix products through oneDNN, with prepacked weights.
+
+It can fuse an activation, a gate or a residual into the product, but each then costs more than a pass of its own.
+"""
 
 import os
 import time
@@ -23,22 +26,8 @@ class PackedProjection(torch.nn.Module):
         self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
 
     def forward(self, states: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        return self.activated(states, "none") if residual is None else self.combined(states, "add", residual)
-
-    def activated(self, states: torch.Tensor, activation: str) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise(states, self._weight, self._bias, activation, [], "")
-
-    def combined(self, states: torch.Tensor, operation: str, other: torch.Tensor) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise.binary(states, other, self._weight, self._bias, operation)
-
-
-class PackedGatedProjection(torch.nn.Module):
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__()
-        self.gate, self.up = map(PackedProjection, weight.chunk(2), (None, None) if bias is None else bias.chunk(2))
-
-    def forward(self, states: torch.Tensor) -> torch.Tensor:
-        return self.up.combined(states, "mul", self.gate.activated(states, "swish"))
+        output = torch.ops.mkldnn._linear_pointwise(states, self._weight, self._bias, "none", [], "")
+        return output if residual is None else output.add_(residual)
 
 
 @cache
@@ -56,4 +45,4 @@ def onednn_is_faster(dtype: torch.dtype) -> bool:
             start = time.perf_counter()
             projection(states)
             best[place] = min(best[place], time.perf_counter() - start)
-    return best[0] < 1.1 * best[1]  # fusing is worth about a tenth
+    return best[0] < best[1]
