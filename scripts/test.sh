@@ -16,3 +16,4 @@ python -W ignore -c 'import megatron.core as core; assert core.__version__ == "0
 pytest \
   tests/engine/test_one_rank.py \
   "tests/engine/test_parallel.py::test_every_family_matches_transformers_at_every_layout[pp]"
+pytest tests/workers/test_their_network.py tests/workers/test_own_network.py -k "tp2-pp2-packed or cp2_sleeps"

@@ -1,7 +1,6 @@
 """The two ways in which a RewardWorker joins its world and gets a network: ours, and the orchestrator's."""
 
 import copy
-import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,11 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_reward.config.model import EngineSettings
-from mindspeed_reward.errors import ModelError
-from mindspeed_reward.model.checkpoints.base import Checkpoint
-from mindspeed_reward.model.checkpoints.families import UnsupportedModelError
-from mindspeed_reward.model.checkpoints.huggingface import HuggingFaceCheckpoint
-from mindspeed_reward.model.checkpoints.megatron import is_megatron_checkpoint, open_megatron_checkpoint
+from mindspeed_reward.model.checkpoints.choice import checkpoint_for_megatron
+from mindspeed_reward.model.checkpoints.megatron import is_megatron_checkpoint
 from mindspeed_reward.model.checkpoints.megatron_arguments import shape_from_arguments, stage_layers_from_arguments
 from mindspeed_reward.model.devices import open_device
 from mindspeed_reward.model.devices.base import Device
@@ -27,8 +23,6 @@ from mindspeed_reward.model.replica import Replica
 from mindspeed_reward.workers.plan import Plan
 from mindspeed_reward.workers.policy_text import configured_tokenizer
 from mindspeed_reward.workers.seat import Seat
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -54,7 +48,9 @@ def join_own_world(plan: Plan, seat: Seat) -> World:
         if plan.network is None:
             return None
         folder = locate_model(plan.checkpoint)
-        checkpoint = _open_checkpoint(plan, folder, settings)
+        has_shape = is_megatron_checkpoint(folder) and plan.megatron("num_layers")
+        shape = shape_from_arguments(plan.megatron_config) if has_shape else None
+        checkpoint = checkpoint_for_megatron(folder, settings, shape)
         if checkpoint is None:
             from mindspeed_reward.model.transformers_engine import TransformersEngine
 
@@ -68,25 +64,6 @@ def join_own_world(plan: Plan, seat: Seat) -> World:
 def _tokenizer(plan: Plan, checkpoint: Path) -> Any:
     # The checkpoint's own comes first: the orchestrator's configs inherit the policy's path.
     return load_tokenizer(checkpoint) or configured_tokenizer(plan.megatron_config)
-
-
-def _open_checkpoint(plan: Plan, folder: Path, settings: EngineSettings) -> Checkpoint | None:
-    """None for a model that is to run through transformers."""
-    if is_megatron_checkpoint(folder):
-        shape = shape_from_arguments(plan.megatron_config) if plan.megatron("num_layers") else None
-        return open_megatron_checkpoint(folder, shape)
-    reason = "its scorer says so"
-    if settings.engine != "transformers":
-        try:
-            return HuggingFaceCheckpoint(folder)
-        except UnsupportedModelError as error:
-            if settings.engine == "megatron":
-                raise ModelError(f"{folder} cannot run on Megatron: {error}. Use engine auto.") from None
-            reason = str(error)
-    if plan.layout.replica_size > 1:
-        raise ModelError(f"{folder} runs through transformers, as {reason}. That needs TP, PP and CP of 1.")
-    logger.warning("%s runs through transformers, with no shared prefixes: %s.", folder, reason)
-    return None
 
 
 def join_orchestrators_world(
