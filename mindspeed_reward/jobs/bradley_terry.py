@@ -38,7 +38,7 @@ def fit_head(chosen: NDArray[np.float32], rejected: NDArray[np.float32], folds: 
 
     @cache
     def weights_without(left_out: frozenset[int]) -> torch.Tensor:
-        return _weights_by_penalty(sides[:, ~np.isin(folds, list(left_out))])
+        return _weights_by_penalty(sides[:, torch.from_numpy(~np.isin(folds, list(left_out)))])
 
     def margins(fold: int, left_out: frozenset[int]) -> torch.Tensor:
         return differences[folds == fold] @ weights_without(left_out | {fold}).T
