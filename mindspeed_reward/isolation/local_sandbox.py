@@ -35,6 +35,7 @@ _PROBE = Job("import decimal", 30, 1 << 30, 1 << 20, 1, assertions=["assert deci
 _SYSTEM_PATHS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 # What root's supervisor needs, to run the program as another user and to end it. The program gets none.
 _CAPABILITIES = ("CAP_SETUID", "CAP_SETGID", "CAP_CHOWN", "CAP_KILL", "CAP_DAC_OVERRIDE")
+_HOME = "/sandbox-home"  # not /tmp, where parts of this Python may have to be mounted
 _HOW_TO_GET_BUBBLEWRAP = "Install bubblewrap (from apt, dnf or conda-forge) and allow it to create namespaces"
 
 
@@ -170,15 +171,15 @@ class BubblewrapSandbox(_LocalSandbox):
         self._mounts = _read_only_mounts()
 
     def run(self, job: Job) -> Report:
-        folders = ["/tmp", "/dev/shm"]
+        folders = [_HOME, "/tmp", "/dev/shm"]
         size = ["--size", str(job.memory_bytes + sum(len(str(given)) for given in job.inputs))]
         command = [*self._namespaces, "--proc", "/proc", "--dev", "/dev"]
         for folder in folders:
             command += [*(size if self._can_size_folders else ()), "--tmpfs", folder]
-        command += [*self._mounts, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/tmp"]
+        command += [*self._mounts, "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", _HOME]
         command += [sys.executable, *guest_arguments("/sandbox")]
         encoded = job.encode(folders, 0 if self._counted_apart else _our_tasks())
-        return self._supervise(command, encoded, job.timeout, "/tmp", "/")
+        return self._supervise(command, encoded, job.timeout, _HOME, "/")
 
 
 def _read_only_mounts() -> list[str]:

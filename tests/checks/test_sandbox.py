@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import site
 import socket
 import sys
 import tempfile
@@ -103,6 +104,18 @@ def test_rows_share_neither_files_nor_our_environment(rewards, monkeypatch):
     program = "import os\nfound = os.listdir()\nopen('left', 'w').close()"
     tests = "assert found == [] and 'JUDGE_KEY' not in os.environ"
     assert [score_one(rewards, program, tests=tests).reward for _ in range(2)] == [1, 1]
+
+
+def test_a_python_installed_under_tmp_does_not_count_as_a_programs_memory(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as packages:
+        os.chmod(packages, 0o755)
+        with open(f"{packages}/large.so", "wb") as library:
+            library.truncate(2**31)
+        installed = site.getsitepackages()
+        monkeypatch.setattr(site, "getsitepackages", lambda: [*installed, packages])
+        with open_or_skip("bubblewrap") as rewards:
+            tests = f"assert os.listdir({packages!r}) == ['large.so'] and os.listdir() == []"
+            assert score_one(rewards, "import os, time\ntime.sleep(0.5)", tests=tests).reward == 1
 
 
 @pytest.mark.parametrize("sandbox", ["bubblewrap", "process"])

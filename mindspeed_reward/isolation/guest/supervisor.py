@@ -214,11 +214,17 @@ def _read_and_close(descriptor: int) -> bytes:
 
 
 def _size_of(folders: list[str]) -> int:
+    """Without what is mounted below them: a Python installed under /tmp is not the program's doing."""
     size, pending = 0, list(folders)
     while pending:
-        with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
+        folder = pending.pop()
+        with contextlib.suppress(OSError), os.scandir(folder) as entries:
+            device = os.stat(folder).st_dev
             for entry in entries:
-                size += 4096 + entry.stat(follow_symlinks=False).st_size
+                status = entry.stat(follow_symlinks=False)
+                if entry.is_dir(follow_symlinks=False) and status.st_dev != device:
+                    continue
+                size += 4096 + status.st_size
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
     return size
