@@ -97,7 +97,7 @@ class PrefixTreeLayer(torch.nn.Module):
         self.key_norm = Norm(reader, f"{name}.key_norm") if shape.qk_norm else torch.nn.Identity()
         self.output = device.projection(*reader.split_by_input(f"{name}.output", queries, shape.output_bias))
         self.mlp_norm = Norm(reader, f"{name}.mlp_norm")
-        self.gate_up = device.projection(
+        self.gate_up = device.gated_projection(
             *reader.split_by_output([f"{name}.gate", f"{name}.up"], shape.ffn_size, shape.mlp_bias)
         )
         self.down = device.projection(*reader.split_by_input(f"{name}.down", shape.ffn_size, shape.mlp_bias))
@@ -130,7 +130,7 @@ class PrefixTreeLayer(torch.nn.Module):
         return self.output(attended.flatten(1), self._residual(states))
 
     def _feed_forward(self, states: torch.Tensor) -> torch.Tensor:
-        return self.down(self._stage.device.swiglu(self.gate_up(self.mlp_norm(states))), self._residual(states))
+        return self.down(self.gate_up(self.mlp_norm(states)), self._residual(states))
 
     def _residual(self, states: torch.Tensor) -> torch.Tensor | None:
         """Added by one rank of the sum."""

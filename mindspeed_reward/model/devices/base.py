@@ -26,6 +26,15 @@ class Projection(torch.nn.Module):
         return output if residual is None else output.add_(residual)
 
 
+class GatedProjection(torch.nn.Module):
+    def __init__(self, gate_and_up: torch.nn.Module, swiglu: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._gate_and_up, self._swiglu = gate_and_up, swiglu
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        return self._swiglu(self._gate_and_up(states))
+
+
 class Device(ABC):
     name: str
     backend: str  # of torch.distributed
@@ -50,6 +59,10 @@ class Device(ABC):
     def projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
         """A module for `(states, residual=None) -> states @ weight.T + bias + residual`."""
         return Projection(weight, bias)
+
+    def gated_projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
+        """A module for `states -> swiglu(states @ weight.T + bias)`."""
+        return GatedProjection(self.projection(weight, bias), self.swiglu)
 
     def prepare_attention(self, spans: AttentionSpans, dtype: torch.dtype, head_size: int) -> Attention:
         """Called once a micro-batch, before the layers. What it returns must not synchronise with the host."""

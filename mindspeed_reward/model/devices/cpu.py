@@ -1,4 +1,4 @@
-"""The CPU: oneDNN where it is faster, and our own kernels where there is a C compiler."""
+"""The CPU: the fastest matrix library, and our own kernels where there is a C compiler."""
 
 import platform
 import re
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from mindspeed_reward.model.devices.base import Attention, Device
 from mindspeed_reward.model.devices.cpu_kernels import load_kernels
-from mindspeed_reward.model.devices.onednn import PackedProjection, onednn_is_faster
+from mindspeed_reward.model.devices.cpu_products import PanelProjection, fastest_projection
 from mindspeed_reward.packing.spans import AttentionSpans
 
 _QUERY_BLOCK = 256
@@ -35,7 +35,12 @@ class CpuDevice(Device):
         return super().is_out_of_memory(error) or "can't allocate memory" in str(error)
 
     def projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
-        return PackedProjection(weight, bias) if onednn_is_faster(weight.dtype) else super().projection(weight, bias)
+        return fastest_projection(weight.dtype)(weight, bias)
+
+    def gated_projection(self, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.nn.Module:
+        if fastest_projection(weight.dtype) is PanelProjection:
+            return PanelProjection(weight, bias, gated=True)
+        return super().gated_projection(weight, bias)
 
     def prepare_attention(self, spans: AttentionSpans, dtype: torch.dtype, head_size: int) -> Attention:
         kernels = load_kernels(dtype)

@@ -1,5 +1,5 @@
-"""Builds and calls cpu_kernels.c. torch's own CPU attention has no variable-length form, and on some CPUs runs at a
-third of the matrix-product rate."""
+"""Builds and calls the kernels in c/. torch's CPU attention has no variable-length form, and its matrix libraries
+fuse nothing into a product at a gain."""
 
 import ctypes
 import logging
@@ -18,7 +18,7 @@ from mindspeed_reward.packing.spans import AttentionSpans
 
 logger = logging.getLogger(__name__)
 
-_SOURCE = Path(__file__).with_suffix(".c")
+_SOURCES = sorted(Path(__file__).with_name("c").glob("*.c"))
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
 _TYPE_FLAGS = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
 
@@ -26,6 +26,7 @@ _TYPE_FLAGS = {torch.float32: [], torch.bfloat16: ["-DBFLOAT16"]}
 class CpuKernels:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
+        self.panel_width: int = library.panel_width()
 
     @staticmethod
     def can_attend(head_size: int) -> bool:
@@ -45,6 +46,21 @@ class CpuKernels:
             return output
 
         return attend
+
+    def project(
+        self,
+        states: torch.Tensor,
+        panels: torch.Tensor,
+        bias: torch.Tensor | None,
+        residual: torch.Tensor | None,
+        outputs: int,
+        gated: bool,
+    ) -> torch.Tensor:
+        """`states` is [rows, inputs]. products.c says how the panels and the bias lie."""
+        output = states.new_empty(len(states), outputs)
+        residual = None if residual is None else residual.contiguous()
+        self._call("project", output, states.contiguous(), panels, bias, residual, *states.shape, outputs, gated)
+        return output
 
     def rms_norm(self, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         states = states.contiguous()
@@ -66,11 +82,13 @@ class CpuKernels:
         """End this thread's idle OpenMP team. With more threads than cores, the working team sleeps at each step."""
         self._library.release_threads()
 
-    def _call(self, function: str, *arguments: torch.Tensor | int | float) -> None:
+    def _call(self, function: str, *arguments: torch.Tensor | int | float | None) -> None:
         getattr(self._library, function)(*map(_to_c, (*arguments, torch.get_num_threads())))
 
 
-def _to_c(value: torch.Tensor | int | float) -> object:
+def _to_c(value: torch.Tensor | int | float | None) -> object:
+    if value is None:
+        return ctypes.c_void_p()
     if isinstance(value, torch.Tensor):
         return ctypes.c_void_p(value.data_ptr())
     return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
@@ -83,14 +101,14 @@ def _dense_rows(states: torch.Tensor) -> torch.Tensor:
 
 @cache
 def load_kernels(dtype: torch.dtype) -> CpuKernels | None:
-    """None where they cannot be built. A build takes about a second and is for this very CPU, so none is kept."""
+    """None where they cannot be built. A build takes a second or two and is for this very CPU, so none is kept."""
     if dtype not in _TYPE_FLAGS:
         return None
     compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
         with TemporaryFolder() as scratch:
             folder, library = str(scratch.path), str(scratch.path / "kernels.so")
-            command = [*compiler, *_FLAGS, *_TYPE_FLAGS[dtype], str(_SOURCE), "-o", library, "-lm"]
+            command = [*compiler, *_FLAGS, *_TYPE_FLAGS[dtype], *map(str, _SOURCES), "-o", library, "-lm"]
             subprocess.run(command, check=True, capture_output=True, timeout=120, env=os.environ | {"TMPDIR": folder})
             return CpuKernels(ctypes.CDLL(library))
     except (OSError, subprocess.SubprocessError) as error:

@@ -1,0 +1,172 @@
+/* Attention over a prefix tree, by online softmax. Each (token, head) pair has a lane of its own, so keys need no
+   transposing, nothing is summed across lanes, and a group's heads share each key that is loaded. */
+#include "vectors.h"
+
+/* A tile of TILE x VECTORS sums must fit in the registers. */
+enum { TILE = 4, VECTORS = REGISTERS == 32 ? 4 : 3, QUERY_BLOCK = LANES * VECTORS, KEY_BLOCK = 64, KEYS_AHEAD = 8 };
+/* A task's query blocks share each copy of a block of keys. It has this many over the head size. */
+enum { TASK_SIZE = 256 };
+
+static const float HIDDEN = -1e30f; /* finite, so that a block with no visible key gives no NaN */
+
+typedef union { floats vector[VECTORS]; float lane[QUERY_BLOCK]; } per_query;
+
+typedef struct {
+    const stored *queries, *keys, *values;
+    stored *output;
+    int64_t key_stride, value_stride, heads, group, size, window;
+} problem;
+
+typedef struct {
+    per_query position, highest, total, *queries, *output;
+    int64_t offset[QUERY_BLOCK], pairs, first_key, key_end;
+} query_block;
+
+/* sums[t] = the sum over i of scalars[t * tile_stride + i * stride] * vectors[i] */
+INLINE void multiply_tile(
+    floats sums[TILE][VECTORS], const float *scalars, int64_t tile_stride, int64_t stride, const per_query *vectors,
+    int64_t count
+) {
+    UNROLLED for (int t = 0; t < TILE; t++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) sums[t][v] = splat(0);
+    for (int64_t i = 0; i < count; i++) {
+        floats loaded[VECTORS];
+        UNROLLED for (int v = 0; v < VECTORS; v++) {
+            loaded[v] = vectors[i].vector[v];
+            KEEP_IN_REGISTER(loaded[v]);
+        }
+        UNROLLED for (int t = 0; t < TILE; t++) {
+            const floats scalar = splat(scalars[t * tile_stride + i * stride]);
+            UNROLLED for (int v = 0; v < VECTORS; v++) sums[t][v] += scalar * loaded[v];
+        }
+    }
+}
+
+/* Lanes past the span's last pair repeat it. */
+INLINE void open_block(query_block *block, const problem *p, int size, const int64_t *span, int64_t kv_head, int64_t first) {
+    const int64_t tokens = span[1] - span[0], earlier_keys = span[3] - span[2] - tokens;
+    const float scale = 1.44269504089f / sqrtf(size);
+    per_query *restrict queries = block->queries;
+    block->pairs = least(tokens * p->group - first, QUERY_BLOCK);
+    for (int q = 0; q < QUERY_BLOCK; q++) {
+        const int64_t pair = first + least(q, block->pairs - 1), token = pair / p->group;
+        block->offset[q] = ((span[0] + token) * p->heads + kv_head * p->group + pair % p->group) * size;
+        block->position.lane[q] = earlier_keys + token;
+        block->highest.lane[q] = HIDDEN;
+        block->total.lane[q] = 0;
+        const stored *query = p->queries + block->offset[q];
+        for (int d = 0; d < size; d++) queries[d].lane[q] = widen(query[d]);
+    }
+    for (int d = 0; d < size; d++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) queries[d].vector[v] *= scale;
+    memset(block->output, 0, size * sizeof(per_query));
+    const int64_t lowest = block->position.lane[0];
+    block->first_key = p->window && lowest >= p->window ? lowest - p->window + 1 : 0;
+    block->key_end = (int64_t)block->position.lane[QUERY_BLOCK - 1] + 1;
+}
+
+INLINE void take_keys(query_block *block, const problem *p, int size, const float *keys, const float *values, int64_t start) {
+    const int64_t count = least(parts(block->key_end - start, TILE) * TILE, KEY_BLOCK);
+    const int64_t window = p->window ? p->window : block->key_end;
+    per_query weights[KEY_BLOCK], top = block->highest, decay, sum = {0};
+    floats sums[TILE][VECTORS];
+
+    for (int k = 0; k < count; k += TILE) {
+        multiply_tile(sums, keys + k * size, size, 1, block->queries, size);
+        UNROLLED for (int t = 0; t < TILE; t++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) weights[k + t].vector[v] = sums[t][v];
+    }
+    if (start + count - 1 > block->position.lane[0] || block->key_end - 1 - start >= window)
+        for (int k = 0; k < count; k++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) {
+                const floats distance = block->position.vector[v] - (float)(start + k);
+                const integers hidden = (distance < 0.0f) | (distance >= (float)window);
+                weights[k].vector[v] = choose(hidden, splat(2 * HIDDEN), weights[k].vector[v]);
+            }
+
+    for (int k = 0; k < count; k++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) top.vector[v] = larger(weights[k].vector[v], top.vector[v]);
+    for (int k = 0; k < count; k++)
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            sum.vector[v] += weights[k].vector[v] = two_to_the(weights[k].vector[v] - top.vector[v]);
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        decay.vector[v] = two_to_the(block->highest.vector[v] - top.vector[v]);
+        block->total.vector[v] = block->total.vector[v] * decay.vector[v] + sum.vector[v];
+    }
+    block->highest = top;
+
+    per_query *output = block->output;
+    for (int d = 0; d < size; d += TILE) {
+        multiply_tile(sums, values + d, 1, size, weights, count);
+        UNROLLED for (int t = 0; t < TILE; t++)
+            UNROLLED for (int v = 0; v < VECTORS; v++)
+                output[d + t].vector[v] = output[d + t].vector[v] * decay.vector[v] + sums[t][v];
+    }
+}
+
+INLINE void close_block(query_block *block, const problem *p, int size) {
+    per_query *restrict output = block->output;
+    UNROLLED for (int v = 0; v < VECTORS; v++) {
+        const floats share = 1 / block->total.vector[v];
+        for (int d = 0; d < size; d++) output[d].vector[v] *= share;
+    }
+    for (int q = 0; q < block->pairs; q++) {
+        stored *row = p->output + block->offset[q];
+        for (int d = 0; d < size; d++) row[d] = narrow(output[d].lane[q]);
+    }
+}
+
+INLINE void copy_head(float *to, const stored *first_row, int64_t stride, int size, int64_t row, int64_t later_row) {
+    for (int d = 0; d < size; d += CACHE_LINE / sizeof(stored)) __builtin_prefetch(first_row + later_row * stride + d);
+    const stored *from = first_row + row * stride;
+    int d = 0;
+    for (; d + LANES <= size; d += LANES) *(unaligned *)(to + d) = load(from + d, LANES);
+    for (; d < size; d++) to[d] = widen(from[d]);
+}
+
+/* Consecutive query blocks of a span under one KV head. */
+INLINE void run_task(
+    const problem *p, int size, const int64_t *span, const int64_t *key_rows, int64_t kv_head, int64_t first, int count
+) {
+    query_block blocks[count];
+    per_query queries[count][size], outputs[count][size];
+    float keys[KEY_BLOCK * size] __attribute__((aligned(64))), values[KEY_BLOCK * size] __attribute__((aligned(64)));
+    for (int b = 0; b < count; b++) {
+        blocks[b].queries = queries[b], blocks[b].output = outputs[b];
+        open_block(blocks + b, p, size, span, kv_head, (first + b) * QUERY_BLOCK);
+    }
+
+    const int64_t end = blocks[count - 1].key_end, *rows = key_rows + span[2];
+    for (int64_t start = blocks[0].first_key; start < end; start += KEY_BLOCK) {
+        for (int k = 0; k < least(parts(end - start, TILE) * TILE, KEY_BLOCK); k++) {
+            const int64_t row = rows[least(start + k, end - 1)], later = rows[least(start + k + KEYS_AHEAD, end - 1)];
+            copy_head(keys + k * size, p->keys + kv_head * size, p->key_stride, size, row, later);
+            copy_head(values + k * size, p->values + kv_head * size, p->value_stride, size, row, later);
+        }
+        for (int b = 0; b < count; b++)
+            if (start < blocks[b].key_end && start + KEY_BLOCK > blocks[b].first_key)
+                take_keys(blocks + b, p, size, keys, values, start);
+    }
+    for (int b = 0; b < count; b++) close_block(blocks + b, p, size);
+}
+
+/* A span is four numbers: its queries' first row and end, and its first place and end in key_rows. The head size is a
+   multiple of TILE. A window of 0 is none. */
+void attend(
+    stored *output, const stored *queries, const stored *keys, int64_t key_stride, const stored *values,
+    int64_t value_stride, int64_t heads, int64_t kv_heads, int64_t size, const int64_t *spans, int64_t span_count,
+    const int64_t *key_rows, int64_t window, int64_t threads
+) {
+    const problem p = {queries, keys, values, output, key_stride, value_stride, heads, heads / kv_heads, size, window};
+#pragma omp parallel num_threads(threads)
+    for (int64_t s = 0; s < span_count; s++) {
+        const int64_t *span = spans + 4 * s, blocks = parts((span[1] - span[0]) * p.group, QUERY_BLOCK);
+        const int64_t tasks = parts(blocks, parts(TASK_SIZE, size));
+#pragma omp for schedule(dynamic) nowait
+        for (int64_t task = 0; task < kv_heads * tasks; task++) {
+            const int64_t part = tasks - 1 - task % tasks; /* the longest of a head's first */
+            const int64_t first = blocks * part / tasks, count = blocks * (part + 1) / tasks - first;
+            run_task(&p, size, span, key_rows, task / tasks, first, count);
+        }
+    }
+}

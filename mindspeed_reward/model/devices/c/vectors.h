@@ -1,0 +1,116 @@
+/* What the kernels share. cpu_kernels.py builds them once for float32 and once with -DBFLOAT16. Arithmetic is float32
+   in both. */
+#pragma once
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <string.h>
+
+/* The tests set LANES and REGISTERS, to run the tiles of other CPUs. */
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define REGISTERS 32
+#else
+#define REGISTERS 16
+#endif
+/* Left to itself, GCC loads a vector again for each product, and reorders an unrolled tile until it spills. */
+#ifdef __x86_64__
+#define KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#endif
+#if defined(__x86_64__) && defined(__FMA__)
+#define ADD_PRODUCT(sum, first, second) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(first), "v"(second))
+#endif
+#endif
+#ifndef KEEP_IN_REGISTER
+#define KEEP_IN_REGISTER(vector)
+#endif
+#ifndef ADD_PRODUCT
+#define ADD_PRODUCT(sum, first, second) sum += first * second
+#endif
+
+enum { CACHE_LINE = 64 };
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+typedef floats unaligned __attribute__((aligned(4), may_alias));
+
+#ifdef BFLOAT16
+typedef uint16_t stored;
+static inline float widen(stored value) {
+    union { uint32_t bits; float value; } wide = {(uint32_t)value << 16};
+    return wide.value;
+}
+static inline stored narrow(float value) {
+    union { float value; uint32_t bits; } wide = {value};
+    return value != value ? 0x7fc0 : (wide.bits + 0x7fff + (wide.bits >> 16 & 1)) >> 16;
+}
+#else
+typedef float stored;
+static inline float widen(stored value) { return value; }
+static inline stored narrow(float value) { return value; }
+#endif
+
+static inline int64_t least(int64_t first, int64_t second) { return first < second ? first : second; }
+static inline int64_t parts(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
+
+#ifdef BFLOAT16
+typedef uint16_t in_memory __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+static inline floats widen_all(in_memory vector) { return (floats)(__builtin_convertvector(vector, integers) << 16); }
+#else
+typedef unaligned in_memory;
+static inline floats widen_all(in_memory vector) { return vector; }
+#endif
+
+/* Only the first `count` lanes are in memory. */
+INLINE floats load(const stored *from, int count) {
+    if (count >= LANES) return widen_all(*(const in_memory *)from);
+    floats vector = {0};
+    for (int i = 0; i < count; i++) vector[i] = widen(from[i]);
+    return vector;
+}
+INLINE void store(stored *to, floats vector, int count) {
+#ifndef BFLOAT16
+    if (count >= LANES) {
+        *(in_memory *)to = vector;
+        return;
+    }
+#endif
+    for (int i = 0; i < least(count, LANES); i++) to[i] = narrow(vector[i]);
+}
+
+static inline floats splat(float value) { return value - (floats){0}; }
+static inline floats choose(integers where, floats yes, floats no) {
+    return (floats)((where & (integers)yes) | (~where & (integers)no));
+}
+static inline floats larger(floats first, floats second) { return choose(first > second, first, second); }
+
+/* For powers <= 0. Exactly 0 below 2^-100, which keeps slow denormal numbers out of the sums. */
+static inline floats two_to_the(floats power) {
+    const floats rounding = splat(12582912.0f); /* 1.5 x 2^23: adding it leaves the nearest integer in the low bits */
+    floats shifted = power + rounding, fraction = power - (shifted - rounding);
+    floats series = splat(1.5403530e-4f); /* Taylor's, within 2e-7 */
+    series = series * fraction + 1.3333558e-3f;
+    series = series * fraction + 9.6181291e-3f;
+    series = series * fraction + 5.5504109e-2f;
+    series = series * fraction + 2.4022651e-1f;
+    series = series * fraction + 6.9314718e-1f;
+    series = series * fraction + 1.0f;
+    floats whole = (floats)(((integers)shifted + 127) << 23);
+    return choose(power < -100.0f, splat(0), series * whole);
+}
+
+static inline floats silu(floats x) {
+    const integers negative = x < 0.0f;
+    const floats small = two_to_the(choose(negative, x, -x) * 1.44269504089f); /* e^-|x| */
+    return x * (choose(negative, small, splat(1)) / (1.0f + small));
+}
