@@ -3,11 +3,14 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+from mindspeed_reward.model.devices.cpu_products import LIBRARIES
 from mindspeed_reward.model.shape import ModelShape
 from mindspeed_reward.packing.tree import common_length
 
@@ -63,15 +66,12 @@ def product_rates(dtype: str, device: str) -> dict[str, float]:
 
 
 def _products(states: torch.Tensor, weight: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
-    products = {"F.linear": lambda: F.linear(states, weight)}
-    onednn = torch.ops.mkldnn
-    if (
-        states.is_cpu
-        and torch.backends.mkldnn.is_available()
-        and (states.dtype == torch.float32 or onednn._is_mkldnn_bf16_supported())
-    ):
-        packed = onednn._reorder_linear_weight(weight, len(states))
-        products["oneDNN, prepacked"] = lambda: onednn._linear_pointwise(states, packed, None, "none", [], "")
+    if not states.is_cpu:
+        return {"F.linear": partial(F.linear, states, weight)}
+    products = {}
+    for library, build in LIBRARIES.items():
+        with suppress(AttributeError, RuntimeError):  # not built, or no such type on this CPU
+            products[library] = partial(build(weight, None), states)
     return products
 
 

@@ -116,7 +116,7 @@ class Replica:
         if device.type != "cpu":
             self._network.to(device)
         size = len(stage.layers), self._directory.capacity, *stage.key_value_size
-        self._cache = torch.empty(size, dtype=stage.dtype, device=device)
+        self._cache = stage.device.allocate_cache(size, stage.dtype)
 
     def close(self) -> None:
         self._network = self._cache = None  # type: ignore[assignment]

@@ -92,7 +92,10 @@ class Step:
         """Append the cached rows, then store the new ones, which may take their slots."""
         cache = self._cache[layer - self._stage.layers.start]
         if len(self._cached_slots):
-            keys_and_values = torch.cat((keys_and_values, cache.index_select(0, self._cached_slots)))
+            own = keys_and_values
+            keys_and_values = own.new_empty(len(own) + len(self._cached_slots), *own.shape[1:])
+            keys_and_values[: len(own)] = own
+            torch.index_select(cache, 0, self._cached_slots, out=keys_and_values[len(own) :])
         if len(self._store_slots):
             cache.index_copy_(0, self._store_slots, keys_and_values.index_select(0, self._store_rows))
         return keys_and_values

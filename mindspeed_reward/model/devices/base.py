@@ -53,6 +53,10 @@ class Device(ABC):
         """Give up what only loading needed. Another thread may run the network."""
         self.release_memory()
 
+    def allocate_cache(self, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Large, long-lived and not initialised."""
+        return torch.empty(size, dtype=dtype, device=self.torch_device)
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         return isinstance(error, (MemoryError, torch.OutOfMemoryError))
 

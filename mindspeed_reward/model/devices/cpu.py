@@ -2,8 +2,10 @@
 
 import platform
 import re
+from math import prod
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -13,6 +15,7 @@ from mindspeed_reward.model.devices.cpu_products import PanelProjection, fastest
 from mindspeed_reward.packing.spans import AttentionSpans
 
 _QUERY_BLOCK = 256
+_LARGEST_KEPT_BLOCK = 31 * 2**20
 
 
 class CpuDevice(Device):
@@ -30,6 +33,14 @@ class CpuDevice(Device):
     def finish_loading(self, dtype: torch.dtype) -> None:
         if kernels := load_kernels(dtype):
             kernels.release_threads()
+        # Once glibc has freed a block this large, it keeps activations' pages, and they are not faulted in each layer.
+        torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8, device="cpu")
+
+    def allocate_cache(self, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """NumPy asks for huge pages. With torch's small ones, filling the cache takes 3% of the time."""
+        if not prod(size):
+            return super().allocate_cache(size, dtype)
+        return torch.from_numpy(np.empty(prod(size) * dtype.itemsize, np.uint8)).view(dtype).view(size)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         return super().is_out_of_memory(error) or "can't allocate memory" in str(error)
