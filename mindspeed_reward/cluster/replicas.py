@@ -2,10 +2,10 @@
 
 import logging
 import os
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from mindspeed_reward.cluster.connection import is_private, ray_connection
 from mindspeed_reward.cluster.ranks import RAY_RESOURCES, BuildEngine, Hardware, RankGroup, RankLostError
 from mindspeed_reward.config.model import EngineSettings
 from mindspeed_reward.errors import ConfigError, RankError
+from mindspeed_reward.isolation.threads import start_thread
 from mindspeed_reward.model.devices import device_count, resolve_kind
 from mindspeed_reward.model.engine import EngineInfo, EngineResult
 from mindspeed_reward.packing.balance import split_among_replicas
@@ -58,7 +59,7 @@ class ReplicaPool:
                 if places := [waiting[member] for member in share]:
                     starts = None if response_starts is None else [response_starts[place] for place in places]
                     own = [sequences[place] for place in places]
-                    calls.append((replica, places, _in_background(self._groups[replica].call, "run", own, starts)))
+                    calls.append((replica, places, self._call(replica, "run", own, starts)))
             waiting, failures = [], []
             for replica, places, call in calls:
                 if failure := self._restart_if_failed(replica, call):
@@ -93,7 +94,10 @@ class ReplicaPool:
 
     def _start(self, replica: int) -> None:
         group = self._groups[replica] = RankGroup(replica, self._settings, self._hardware)
-        self._started[replica] = _in_background(group.start, self._build)
+        self._started[replica] = start_thread(f"replica {replica}", partial(group.start, self._build))
+
+    def _call(self, replica: int, method: str, *arguments: Any) -> Future[Any]:
+        return start_thread(f"replica {replica}", partial(self._groups[replica].call, method, *arguments))
 
     def _restart_if_failed(self, replica: int, call: Future[Any]) -> BaseException | None:
         failure = call.exception()
@@ -125,7 +129,7 @@ class ReplicaPool:
     def _tell_all(self, method: str) -> None:
         wait(self._started.values())
         loaded = [replica for replica, started in self._started.items() if not started.exception()]
-        calls = {replica: _in_background(self._groups[replica].call, method) for replica in loaded}
+        calls = {replica: self._call(replica, method) for replica in loaded}
         for replica, call in calls.items():
             failure = self._restart_if_failed(replica, call)
             if failure and not isinstance(failure, RankLostError):
@@ -151,17 +155,3 @@ def _choose_hardware(settings: EngineSettings, for_megatron: bool) -> Hardware:
             "Choose a smaller layout, or join a larger cluster with RAY_ADDRESS."
         )
     return Hardware(kind, settings.threads, for_megatron)
-
-
-def _in_background(function: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """On a daemon thread: an executor's threads would block exit."""
-    future: Future[Any] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(function(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return future

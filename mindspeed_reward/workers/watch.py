@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import timedelta
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from torch.distributed import PrefixStore, TCPStore
 
 from mindspeed_reward import errors
 from mindspeed_reward.errors import RankError, RefusedError, RewardError
+from mindspeed_reward.isolation.threads import start_thread
 
 Result = TypeVar("Result")
 
@@ -61,15 +62,7 @@ class Watch:
     def guard(self, work: Callable[[], Result]) -> Result:
         """Run `work`, unless a rank dies or breaks down first. Work that is stuck in a collective is left behind."""
         self._raise_breakdown()
-        outcome: Future[Result] = Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(work())
-            except BaseException as error:  # Megatron also calls sys.exit
-                outcome.set_exception(error)
-
-        threading.Thread(target=run, name="guarded", daemon=True).start()
+        outcome = start_thread("guarded", work)
         silence, seen, last_tick = [0.0] * self._world_size, self._beats, time.monotonic()
         while True:
             if outcome.done() and self.is_sound:

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mindspeed_reward.model.devices import cpu, cpu_kernels
+from mindspeed_reward.model.devices import cpu, cpu_kernels, cpu_products
 from mindspeed_reward.model.engine import Task
 from mindspeed_reward.model.layers import PrefixTreeLayer
 from tests.engine.rows import assert_exact, engine_for, tree_of_rows
@@ -96,13 +96,13 @@ def test_features_and_log_likelihoods_match_transformers(tmp_path, tied):
         np.testing.assert_allclose(means, reference_log_likelihoods(folder, rows, starts) / counts, atol=1e-4)
 
 
-@pytest.mark.parametrize("onednn", [True, False])
-def test_with_no_compiler_and_either_matrix_library_scores_are_the_same(tmp_path, monkeypatch, caplog, onednn):
+@pytest.mark.parametrize("library", ["F.linear", "oneDNN"])
+def test_with_no_compiler_and_either_matrix_library_scores_are_the_same(tmp_path, monkeypatch, caplog, library):
     monkeypatch.setenv("CC", "no-such-compiler")
     assert cpu_kernels.load_kernels.__wrapped__(torch.float32) is None
     assert "Install gcc" in caplog.text
     monkeypatch.setattr(cpu, "load_kernels", lambda dtype: None)
-    monkeypatch.setattr(cpu, "onednn_is_faster", lambda dtype: onednn)
+    monkeypatch.setattr(cpu, "fastest_projection", lambda dtype: cpu_products.LIBRARIES[library])
     folder = save_tiny_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=2)
     rows = [*ROWS, np.arange(600, dtype=np.int32) % 288]
     assert_exact(engine_for(folder).run(rows), reference_scores(folder, rows))

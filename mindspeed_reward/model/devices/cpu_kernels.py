@@ -27,6 +27,7 @@ class CpuKernels:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self.panel_width: int = library.panel_width()
+        self.panel_depth: int = library.panel_depth()
 
     @staticmethod
     def can_attend(head_size: int) -> bool:
@@ -57,6 +58,8 @@ class CpuKernels:
         gated: bool,
     ) -> torch.Tensor:
         """`states` is [rows, inputs]. products.c says how the panels and the bias lie."""
+        if missing := -states.shape[1] % self.panel_depth:
+            states = torch.nn.functional.pad(states, (0, missing))
         output = states.new_empty(len(states), outputs)
         residual = None if residual is None else residual.contiguous()
         self._call("project", output, states.contiguous(), panels, bias, residual, *states.shape, outputs, gated)

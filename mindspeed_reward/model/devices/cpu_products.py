@@ -18,8 +18,8 @@ BuildProjection = Callable[[torch.Tensor, torch.Tensor | None], torch.nn.Module]
 
 _TYPICAL_ROWS = 512
 _HEATS = 7
-# What fusing the gate and the residual saves, as a share of a bare product's time.
-_GAIN_FROM_FUSING = 0.05
+# Ours wins a near tie: the others need more passes for the gate and the residual, and a new kernel for each row count.
+_HEAD_START = 0.1
 
 # oneDNN and torch's wrapper each keep a kernel for every row count, up to 1,024: most of a gigabyte over a long run.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
@@ -35,25 +35,25 @@ class PanelProjection(torch.nn.Module):
         if kernels is None:
             raise RuntimeError("The CPU kernels could not be built.")
         self._kernels, self._gated = kernels, gated
-        self._outputs = len(weight) // 2 if gated else len(weight)
-        self._panels = self._pack(weight)
-        self._bias = None if bias is None else self._pack(bias[:, None])
+        self._outputs, self._inputs = len(weight) // 2 if gated else len(weight), weight.shape[1]
+        self._panels = self._pack(weight, kernels.panel_depth)
+        self._bias = None if bias is None else self._pack(bias[:, None], 1)
 
-    def _pack(self, weight: torch.Tensor) -> torch.Tensor:
+    def _pack(self, weight: torch.Tensor, depth: int) -> torch.Tensor:
         halves = weight.unflatten(0, (-1, self._outputs))
         width = self._kernels.panel_width // len(halves)
-        if missing := -self._outputs % width:
-            halves = F.pad(halves, (0, 0, 0, missing))
-        return halves.unflatten(1, (-1, width)).permute(1, 3, 0, 2).contiguous()
+        if any(missing := (0, -weight.shape[1] % depth, 0, -self._outputs % width)):
+            halves = F.pad(halves, missing)
+        return halves.unflatten(2, (-1, depth)).unflatten(1, (-1, width)).permute(1, 3, 0, 2, 4).contiguous()
 
     def forward(self, states: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        panels = self._panels
+        dtype = self._panels.dtype
         # The kernel would read past the end of a tensor that is too small.
-        if (states.shape[1:], states.dtype) != (panels.shape[1:2], panels.dtype) or (
-            residual is not None and (residual.shape, residual.dtype) != ((len(states), self._outputs), panels.dtype)
+        if (states.shape[1:], states.dtype) != ((self._inputs,), dtype) or (
+            residual is not None and (residual.shape, residual.dtype) != ((len(states), self._outputs), dtype)
         ):
-            raise ValueError(f"These states do not fit a {panels.dtype} weight of {self._outputs} x {panels.shape[1]}.")
-        return self._kernels.project(states, panels, self._bias, residual, self._outputs, self._gated)
+            raise ValueError(f"These states do not fit a {dtype} weight of {self._outputs} x {self._inputs}.")
+        return self._kernels.project(states, self._panels, self._bias, residual, self._outputs, self._gated)
 
 
 class OneDnnProjection(torch.nn.Module):
@@ -100,5 +100,5 @@ def fastest_projection(dtype: torch.dtype) -> BuildProjection:
             projection(states)
             best[build] = min(best[build], time.perf_counter() - start)
     if PanelProjection in best:
-        best[PanelProjection] *= 1 - _GAIN_FROM_FUSING
+        best[PanelProjection] *= 1 - _HEAD_START
     return min(best, key=best.__getitem__, default=Projection)

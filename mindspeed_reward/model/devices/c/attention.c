@@ -37,7 +37,7 @@ INLINE void multiply_tile(
         }
         UNROLLED for (int t = 0; t < TILE; t++) {
             const floats scalar = splat(scalars[t * tile_stride + i * stride]);
-            UNROLLED for (int v = 0; v < VECTORS; v++) sums[t][v] += scalar * loaded[v];
+            UNROLLED for (int v = 0; v < VECTORS; v++) ADD_PRODUCT(sums[t][v], scalar, loaded[v]);
         }
     }
 }
@@ -45,7 +45,6 @@ INLINE void multiply_tile(
 /* Lanes past the span's last pair repeat it. */
 INLINE void open_block(query_block *block, const problem *p, int size, const int64_t *span, int64_t kv_head, int64_t first) {
     const int64_t tokens = span[1] - span[0], earlier_keys = span[3] - span[2] - tokens;
-    const float scale = 1.44269504089f / sqrtf(size);
     per_query *restrict queries = block->queries;
     block->pairs = least(tokens * p->group - first, QUERY_BLOCK);
     for (int q = 0; q < QUERY_BLOCK; q++) {
@@ -55,10 +54,8 @@ INLINE void open_block(query_block *block, const problem *p, int size, const int
         block->highest.lane[q] = HIDDEN;
         block->total.lane[q] = 0;
         const stored *query = p->queries + block->offset[q];
-        for (int d = 0; d < size; d++) queries[d].lane[q] = widen(query[d]);
+        for (int d = 0; d < size / DEPTH; d++) queries[d].lane[q] = operand(query + d * DEPTH);
     }
-    for (int d = 0; d < size; d++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) queries[d].vector[v] *= scale;
     memset(block->output, 0, size * sizeof(per_query));
     const int64_t lowest = block->position.lane[0];
     block->first_key = p->window && lowest >= p->window ? lowest - p->window + 1 : 0;
@@ -68,13 +65,14 @@ INLINE void open_block(query_block *block, const problem *p, int size, const int
 INLINE void take_keys(query_block *block, const problem *p, int size, const float *keys, const float *values, int64_t start) {
     const int64_t count = least(parts(block->key_end - start, TILE) * TILE, KEY_BLOCK);
     const int64_t window = p->window ? p->window : block->key_end;
+    const float scale = 1.44269504089f / sqrtf(size);
     per_query weights[KEY_BLOCK], top = block->highest, decay, sum = {0};
     floats sums[TILE][VECTORS];
 
     for (int k = 0; k < count; k += TILE) {
-        multiply_tile(sums, keys + k * size, size, 1, block->queries, size);
+        multiply_tile(sums, keys + k * size / DEPTH, size / DEPTH, 1, block->queries, size / DEPTH);
         UNROLLED for (int t = 0; t < TILE; t++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) weights[k + t].vector[v] = sums[t][v];
+            UNROLLED for (int v = 0; v < VECTORS; v++) weights[k + t].vector[v] = sums[t][v] * scale;
     }
     if (start + count - 1 > block->position.lane[0] || block->key_end - 1 - start >= window)
         for (int k = 0; k < count; k++)
@@ -95,9 +93,14 @@ INLINE void take_keys(query_block *block, const problem *p, int size, const floa
     }
     block->highest = top;
 
+#ifdef PAIRED
+    for (int k = 0; k < count; k += 2)
+        UNROLLED for (int v = 0; v < VECTORS; v++)
+            weights[k / 2].vector[v] = pair_up(weights[k].vector[v], weights[k + 1].vector[v]);
+#endif
     per_query *output = block->output;
     for (int d = 0; d < size; d += TILE) {
-        multiply_tile(sums, values + d, 1, size, weights, count);
+        multiply_tile(sums, values + d, 1, size, weights, count / DEPTH);
         UNROLLED for (int t = 0; t < TILE; t++)
             UNROLLED for (int v = 0; v < VECTORS; v++)
                 output[d + t].vector[v] = output[d + t].vector[v] * decay.vector[v] + sums[t][v];
@@ -116,12 +119,45 @@ INLINE void close_block(query_block *block, const problem *p, int size) {
     }
 }
 
-INLINE void copy_head(float *to, const stored *first_row, int64_t stride, int size, int64_t row, int64_t later_row) {
-    for (int d = 0; d < size; d += CACHE_LINE / sizeof(stored)) __builtin_prefetch(first_row + later_row * stride + d);
-    const stored *from = first_row + row * stride;
+INLINE void prefetch_head(const stored *head, int size) {
+    for (int d = 0; d < size; d += CACHE_LINE / sizeof(stored)) __builtin_prefetch(head + d);
+}
+
+INLINE void copy_head(float *to, const stored *from, int size) {
     int d = 0;
-    for (; d + LANES <= size; d += LANES) *(unaligned *)(to + d) = load(from + d, LANES);
-    for (; d < size; d++) to[d] = widen(from[d]);
+    for (; d + LANES <= size / DEPTH; d += LANES) *(unaligned *)(to + d) = operands(from + d * DEPTH);
+    for (; d < size / DEPTH; d++) to[d] = operand(from + d * DEPTH);
+}
+
+/* Values are summed over keys, so an operand holds one number from each of DEPTH keys. */
+INLINE void copy_values(float *to, const stored *const from[DEPTH], int size) {
+#ifdef PAIRED
+    for (int d = 0; d < size; d++) {
+        const uint32_t pair = from[0][d] | (uint32_t)from[1][d] << 16;
+        memcpy(to + d, &pair, sizeof pair);
+    }
+#else
+    copy_head(to, from[0], size);
+#endif
+}
+
+/* Places past the `end` repeat the last row. */
+INLINE void copy_keys(
+    float *keys, float *values, const problem *p, int size, const int64_t *rows, int64_t start, int64_t end, int64_t head
+) {
+    const stored *all_keys = p->keys + head * size, *all_values = p->values + head * size;
+    for (int k = 0; k < least(parts(end - start, TILE) * TILE, KEY_BLOCK); k += DEPTH) {
+        const stored *value_rows[DEPTH];
+        for (int i = 0; i < DEPTH; i++) {
+            const int64_t place = start + k + i;
+            const int64_t row = rows[least(place, end - 1)], later = rows[least(place + KEYS_AHEAD, end - 1)];
+            prefetch_head(all_keys + later * p->key_stride, size);
+            prefetch_head(all_values + later * p->value_stride, size);
+            copy_head(keys + (k + i) * size / DEPTH, all_keys + row * p->key_stride, size);
+            value_rows[i] = all_values + row * p->value_stride;
+        }
+        copy_values(values + k / DEPTH * size, value_rows, size);
+    }
 }
 
 /* Consecutive query blocks of a span under one KV head. */
@@ -138,11 +174,7 @@ INLINE void run_task(
 
     const int64_t end = blocks[count - 1].key_end, *rows = key_rows + span[2];
     for (int64_t start = blocks[0].first_key; start < end; start += KEY_BLOCK) {
-        for (int k = 0; k < least(parts(end - start, TILE) * TILE, KEY_BLOCK); k++) {
-            const int64_t row = rows[least(start + k, end - 1)], later = rows[least(start + k + KEYS_AHEAD, end - 1)];
-            copy_head(keys + k * size, p->keys + kv_head * size, p->key_stride, size, row, later);
-            copy_head(values + k * size, p->values + kv_head * size, p->value_stride, size, row, later);
-        }
+        copy_keys(keys, values, p, size, rows, start, end, kv_head);
         for (int b = 0; b < count; b++)
             if (start < blocks[b].key_end && start + KEY_BLOCK > blocks[b].first_key)
                 take_keys(blocks + b, p, size, keys, values, start);

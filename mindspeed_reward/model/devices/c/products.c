@@ -1,14 +1,14 @@
 /* Matrix products with prepacked weights. The bias, the residual and SwiGLU's gate are applied to each tile while it is
    in registers. A row's result does not depend on the other rows or on the threads.
 
-   Weights lie as [panels][inputs][PANEL], padded with zeros. A gated panel is half gate and half up. */
+   Weights lie as [panels][inputs / DEPTH][PANEL][DEPTH], padded with zeros. A gated panel is half gate and half up. */
 #include "vectors.h"
 
 /* A tile of ROWS x VECTORS sums must fit in the registers. */
 enum { ROWS = 6, VECTORS = REGISTERS / 8, PANEL = LANES * VECTORS };
 /* A task's rows of one block of inputs stay in the second-level cache while its panels pass by. */
-enum { TASK_ROWS = ROWS * REGISTERS / 2, TASK_PANELS = 256 / PANEL, INPUT_BLOCK = 1024 };
-enum { UNROLL = 4 };
+enum { TASK_ROWS = ROWS * REGISTERS / 2, TASK_PANELS = 256 / PANEL, INPUT_BLOCK = 1024 * DEPTH };
+enum { UNROLL = 4 * DEPTH };
 
 typedef floats tile[ROWS][VECTORS];
 
@@ -19,12 +19,13 @@ typedef struct {
 } product;
 
 int panel_width(void) { return PANEL; }
+int panel_depth(void) { return DEPTH; }
 
-INLINE void add_one_input(tile sums, const stored *const *states, const stored *weights, int64_t input) {
+INLINE void add_one_step(tile sums, const stored *const *states, const stored *weights, int64_t input) {
     floats loaded[VECTORS];
-    UNROLLED for (int v = 0; v < VECTORS; v++) loaded[v] = load(weights + input * PANEL + v * LANES, LANES);
+    UNROLLED for (int v = 0; v < VECTORS; v++) loaded[v] = operands(weights + input * PANEL + v * LANES * DEPTH);
     UNROLLED for (int r = 0; r < ROWS; r++) {
-        const floats scalar = splat(widen(states[r][input]));
+        const floats scalar = splat(operand(states[r] + input));
         UNROLLED for (int v = 0; v < VECTORS; v++) ADD_PRODUCT(sums[r][v], scalar, loaded[v]);
     }
 }
@@ -40,9 +41,9 @@ static __attribute__((noinline)) void multiply(
     int64_t input = 0;
     for (; input + UNROLL <= inputs; input += UNROLL, upcoming += pace) {
         __builtin_prefetch(upcoming, 0, 2);
-        UNROLLED for (int step = 0; step < UNROLL; step++) add_one_input(sums, states, weights, input + step);
+        UNROLLED for (int step = 0; step < UNROLL; step += DEPTH) add_one_step(sums, states, weights, input + step);
     }
-    for (; input < inputs; input++) add_one_input(sums, states, weights, input);
+    for (; input < inputs; input += DEPTH) add_one_step(sums, states, weights, input);
     UNROLLED for (int r = 0; r < ROWS; r++)
         UNROLLED for (int v = 0; v < VECTORS; v++) total[r][v] = is_first ? sums[r][v] : total[r][v] + sums[r][v];
 }
@@ -62,7 +63,7 @@ INLINE void write_tile(const product *p, tile sums, int64_t first_row, int rows,
 }
 
 static void run_task(const product *p, int64_t first_row, int64_t rows, int64_t first_panel, int64_t panels) {
-    const int64_t block = parts(p->inputs, parts(p->inputs, INPUT_BLOCK)), tiles = parts(rows, ROWS);
+    const int64_t block = parts(p->inputs / DEPTH, parts(p->inputs, INPUT_BLOCK)) * DEPTH, tiles = parts(rows, ROWS);
     const int64_t width = p->gated ? PANEL / 2 : PANEL;
     /* Between them, a panel's tiles fetch the next panel. */
     const int64_t pace = least(parts(UNROLL * PANEL * sizeof(stored), tiles), CACHE_LINE);
@@ -100,7 +101,7 @@ static void run_task(const product *p, int64_t first_row, int64_t rows, int64_t 
     }
 }
 
-/* The bias is packed as one more input would be. It and the residual may be null. */
+/* `inputs` is a multiple of DEPTH. The bias lies as [panels][PANEL]. It and the residual may be null. */
 void project(
     stored *output, const stored *states, const stored *weights, const stored *bias, const stored *residual,
     int64_t rows, int64_t inputs, int64_t outputs, int64_t gated, int64_t threads

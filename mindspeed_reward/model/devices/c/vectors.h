@@ -1,5 +1,5 @@
-/* What the kernels share. cpu_kernels.py builds them once for float32 and once with -DBFLOAT16. Arithmetic is float32
-   in both. */
+/* What the kernels share. cpu_kernels.py builds them once for float32 and once with -DBFLOAT16. Sums are float32 in
+   both. */
 #pragma once
 #include <math.h>
 #include <omp.h>
@@ -24,7 +24,10 @@
 #ifdef __x86_64__
 #define KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
 #endif
-#if defined(__x86_64__) && defined(__FMA__)
+#if defined(BFLOAT16) && defined(__AVX512BF16__)
+#define PAIRED
+#define ADD_PRODUCT(sum, first, second) __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(first), "v"(second))
+#elif defined(__x86_64__) && defined(__FMA__)
 #define ADD_PRODUCT(sum, first, second) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(first), "v"(second))
 #endif
 #endif
@@ -42,6 +45,7 @@ enum { CACHE_LINE = 64 };
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t integers __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef floats unaligned __attribute__((aligned(4), may_alias));
 
 #ifdef BFLOAT16
@@ -65,10 +69,16 @@ static inline int64_t parts(int64_t whole, int64_t part) { return (whole + part 
 
 #ifdef BFLOAT16
 typedef uint16_t in_memory __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-static inline floats widen_all(in_memory vector) { return (floats)(__builtin_convertvector(vector, integers) << 16); }
+static inline floats widen_all(in_memory vector) { return (floats)(__builtin_convertvector(vector, words) << 16); }
+static inline in_memory narrow_all(floats vector) {
+    const words bits = (words)vector, is_number = (words)(vector == vector);
+    const words rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector((rounded & is_number) | (0x7fc0 & ~is_number), in_memory);
+}
 #else
 typedef unaligned in_memory;
 static inline floats widen_all(in_memory vector) { return vector; }
+static inline in_memory narrow_all(floats vector) { return vector; }
 #endif
 
 /* Only the first `count` lanes are in memory. */
@@ -79,16 +89,33 @@ INLINE floats load(const stored *from, int count) {
     return vector;
 }
 INLINE void store(stored *to, floats vector, int count) {
-#ifndef BFLOAT16
-    if (count >= LANES) {
-        *(in_memory *)to = vector;
-        return;
-    }
-#endif
-    for (int i = 0; i < least(count, LANES); i++) to[i] = narrow(vector[i]);
+    if (count >= LANES) *(in_memory *)to = narrow_all(vector);
+    else
+        for (int i = 0; i < count; i++) to[i] = narrow(vector[i]);
 }
 
 static inline floats splat(float value) { return value - (floats){0}; }
+
+/* A lane of ADD_PRODUCT's operands holds DEPTH numbers: a pair where the CPU multiplies bfloat16, or one float32. */
+#ifdef PAIRED
+enum { DEPTH = 2 };
+typedef float unaligned_float __attribute__((aligned(2), may_alias));
+static inline float operand(const stored *from) { return *(const unaligned_float *)from; }
+static inline floats operands(const stored *from) {
+    floats vector;
+    memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+/* Rounds each to the nearest bfloat16. */
+static inline floats pair_up(floats first, floats second) {
+    return (floats)((((words)first + 0x8000) >> 16) | (((words)second + 0x8000) & 0xffff0000));
+}
+#else
+enum { DEPTH = 1 };
+static inline float operand(const stored *from) { return widen(*from); }
+static inline floats operands(const stored *from) { return load(from, LANES); }
+#endif
+
 static inline floats choose(integers where, floats yes, floats no) {
     return (floats)((where & (integers)yes) | (~where & (integers)no));
 }
