@@ -24,6 +24,8 @@ _PRIVATE_HEAD_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, with no probe towards a public DNS server
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",  # at Ray's low default priority, ranks starve beside a busy trainer
+    "RAY_enable_worker_prestart": "0",  # ranks have an environment of their own, so such workers would only idle
+    "RAY_prestart_worker_first_driver": "0",
     "GLOO_SOCKET_IFNAME": "lo",
     # Ray would save a token in the head's temporary home, where workers do not look. It caches one a process.
     "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),

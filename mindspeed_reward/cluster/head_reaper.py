@@ -16,12 +16,16 @@ _POLL_SECONDS = 0.5
 def reap(owner: int, head_pids: list[int]) -> None:
     # A psutil process knows when its id has passed to another.
     processes = {psutil.Process(pid) for pid in head_pids}
-    roots = list(processes)
+    seen: set[int] = set()
     while True:
-        for root in roots:
+        # Only new processes are read: a scan of all at each poll would take a share of a core from the model.
+        seen, before = set(psutil.pids()), seen
+        for pid in seen - before:
             with suppress(psutil.Error):
-                processes.update(root.children(recursive=True))
-        processes = {process for process in processes if process.is_running()}
+                process = psutil.Process(pid)
+                if not processes.isdisjoint(process.parents()):
+                    processes.add(process)
+        processes = {process for process in processes if process.pid in seen}
         if os.getppid() != owner:
             break
         time.sleep(_POLL_SECONDS)

@@ -43,7 +43,9 @@ INLINE void multiply_tile(
 }
 
 /* Lanes past the span's last pair repeat it. */
-INLINE void open_block(query_block *block, const problem *p, int size, const int64_t *span, int64_t kv_head, int64_t first) {
+INLINE void open_block(
+    query_block *block, const problem *p, int size, const int64_t *span, int64_t kv_head, int64_t first
+) {
     const int64_t tokens = span[1] - span[0], earlier_keys = span[3] - span[2] - tokens;
     per_query *restrict queries = block->queries;
     block->pairs = least(tokens * p->group - first, QUERY_BLOCK);
@@ -62,7 +64,9 @@ INLINE void open_block(query_block *block, const problem *p, int size, const int
     block->key_end = (int64_t)block->position.lane[QUERY_BLOCK - 1] + 1;
 }
 
-INLINE void take_keys(query_block *block, const problem *p, int size, const float *keys, const float *values, int64_t start) {
+INLINE void take_keys(
+    query_block *block, const problem *p, int size, const float *keys, const float *values, int64_t start
+) {
     const int64_t count = least(parts(block->key_end - start, TILE) * TILE, KEY_BLOCK);
     const int64_t window = p->window ? p->window : block->key_end;
     const float scale = 1.44269504089f / sqrtf(size);
@@ -143,7 +147,8 @@ INLINE void copy_values(float *to, const stored *const from[DEPTH], int size) {
 
 /* Places past the `end` repeat the last row. */
 INLINE void copy_keys(
-    float *keys, float *values, const problem *p, int size, const int64_t *rows, int64_t start, int64_t end, int64_t head
+    float *keys, float *values, const problem *p, int size, const int64_t *rows, int64_t start, int64_t end,
+    int64_t head
 ) {
     const stored *all_keys = p->keys + head * size, *all_values = p->values + head * size;
     for (int k = 0; k < least(parts(end - start, TILE) * TILE, KEY_BLOCK); k += DEPTH) {

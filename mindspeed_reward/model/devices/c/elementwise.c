@@ -2,7 +2,8 @@
 #include "vectors.h"
 
 void rms_norm(
-    stored *output, const stored *states, const stored *weight, int64_t rows, int64_t size, double epsilon, int64_t threads
+    stored *output, const stored *states, const stored *weight, int64_t rows, int64_t size, double epsilon,
+    int64_t threads
 ) {
 #pragma omp parallel for num_threads(threads)
     for (int64_t row = 0; row < rows; row++) {
@@ -42,7 +43,8 @@ void swiglu(stored *restrict output, const stored *restrict gate_and_up, int64_t
         const stored *gate = gate_and_up + 2 * row * size, *up = gate + size;
         stored *gated = output + row * size;
         int64_t i = 0;
-        for (; i + LANES <= size; i += LANES) store(gated + i, silu(load(gate + i, LANES)) * load(up + i, LANES), LANES);
+        for (; i + LANES <= size; i += LANES)
+            store(gated + i, silu(load(gate + i, LANES)) * load(up + i, LANES), LANES);
         if (i < size) store(gated + i, silu(load(gate + i, size - i)) * load(up + i, size - i), size - i);
     }
 }

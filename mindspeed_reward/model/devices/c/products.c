@@ -48,7 +48,9 @@ static __attribute__((noinline)) void multiply(
         UNROLLED for (int v = 0; v < VECTORS; v++) total[r][v] = is_first ? sums[r][v] : total[r][v] + sums[r][v];
 }
 
-INLINE void write_tile(const product *p, tile sums, int64_t first_row, int rows, int64_t panel, int gated, int columns) {
+INLINE void write_tile(
+    const product *p, tile sums, int64_t first_row, int rows, int64_t panel, int gated, int columns
+) {
     const int vectors = gated ? VECTORS / 2 : VECTORS;
     for (int r = 0; r < rows; r++) {
         if (p->bias)
