@@ -25,19 +25,19 @@ typedef struct {
 /* sums[t] = the sum over i of scalars[t * tile_stride + i * stride] * vectors[i] */
 INLINE void multiply_tile(
     floats sums[TILE][VECTORS], const float *scalars, int64_t tile_stride, int64_t stride, const per_query *vectors,
-    int64_t count
+    int64_t count, int used
 ) {
     UNROLLED for (int t = 0; t < TILE; t++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) sums[t][v] = splat(0);
+        UNROLLED for (int v = 0; v < used; v++) sums[t][v] = splat(0);
     for (int64_t i = 0; i < count; i++) {
         floats loaded[VECTORS];
-        UNROLLED for (int v = 0; v < VECTORS; v++) {
+        UNROLLED for (int v = 0; v < used; v++) {
             loaded[v] = vectors[i].vector[v];
             KEEP_IN_REGISTER(loaded[v]);
         }
         UNROLLED for (int t = 0; t < TILE; t++) {
             const floats scalar = splat(scalars[t * tile_stride + i * stride]);
-            UNROLLED for (int v = 0; v < VECTORS; v++) ADD_PRODUCT(sums[t][v], scalar, loaded[v]);
+            UNROLLED for (int v = 0; v < used; v++) ADD_PRODUCT(sums[t][v], scalar, loaded[v]);
         }
     }
 }
@@ -64,8 +64,8 @@ INLINE void open_block(
     block->key_end = (int64_t)block->position.lane[QUERY_BLOCK - 1] + 1;
 }
 
-INLINE void take_keys(
-    query_block *block, const problem *p, int size, const float *keys, const float *values, int64_t start
+INLINE void take_keys_into(
+    query_block *block, const problem *p, int size, const float *keys, const float *values, int64_t start, int used
 ) {
     const int64_t count = least(parts(block->key_end - start, TILE) * TILE, KEY_BLOCK);
     const int64_t window = p->window ? p->window : block->key_end;
@@ -74,24 +74,24 @@ INLINE void take_keys(
     floats sums[TILE][VECTORS];
 
     for (int k = 0; k < count; k += TILE) {
-        multiply_tile(sums, keys + k * size / DEPTH, size / DEPTH, 1, block->queries, size / DEPTH);
+        multiply_tile(sums, keys + k * size / DEPTH, size / DEPTH, 1, block->queries, size / DEPTH, used);
         UNROLLED for (int t = 0; t < TILE; t++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) weights[k + t].vector[v] = sums[t][v] * scale;
+            UNROLLED for (int v = 0; v < used; v++) weights[k + t].vector[v] = sums[t][v] * scale;
     }
     if (start + count - 1 > block->position.lane[0] || block->key_end - 1 - start >= window)
         for (int k = 0; k < count; k++)
-            UNROLLED for (int v = 0; v < VECTORS; v++) {
+            UNROLLED for (int v = 0; v < used; v++) {
                 const floats distance = block->position.vector[v] - (float)(start + k);
                 const integers hidden = (distance < 0.0f) | (distance >= (float)window);
                 weights[k].vector[v] = choose(hidden, splat(2 * HIDDEN), weights[k].vector[v]);
             }
 
     for (int k = 0; k < count; k++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) top.vector[v] = larger(weights[k].vector[v], top.vector[v]);
+        UNROLLED for (int v = 0; v < used; v++) top.vector[v] = larger(weights[k].vector[v], top.vector[v]);
     for (int k = 0; k < count; k++)
-        UNROLLED for (int v = 0; v < VECTORS; v++)
+        UNROLLED for (int v = 0; v < used; v++)
             sum.vector[v] += weights[k].vector[v] = two_to_the(weights[k].vector[v] - top.vector[v]);
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
+    UNROLLED for (int v = 0; v < used; v++) {
         decay.vector[v] = two_to_the(block->highest.vector[v] - top.vector[v]);
         block->total.vector[v] = block->total.vector[v] * decay.vector[v] + sum.vector[v];
     }
@@ -99,21 +99,29 @@ INLINE void take_keys(
 
 #ifdef PAIRED
     for (int k = 0; k < count; k += 2)
-        UNROLLED for (int v = 0; v < VECTORS; v++)
+        UNROLLED for (int v = 0; v < used; v++)
             weights[k / 2].vector[v] = pair_up(weights[k].vector[v], weights[k + 1].vector[v]);
 #endif
     per_query *output = block->output;
     for (int d = 0; d < size; d += TILE) {
-        multiply_tile(sums, values + d, 1, size, weights, count / DEPTH);
+        multiply_tile(sums, values + d, 1, size, weights, count / DEPTH, used);
         UNROLLED for (int t = 0; t < TILE; t++)
-            UNROLLED for (int v = 0; v < VECTORS; v++)
+            UNROLLED for (int v = 0; v < used; v++)
                 output[d + t].vector[v] = output[d + t].vector[v] * decay.vector[v] + sums[t][v];
     }
 }
 
+/* A span's last block may fill only some of its vectors. */
+INLINE void take_keys(
+    query_block *block, const problem *p, int size, const float *keys, const float *values, int64_t start
+) {
+    UNROLLED for (int used = 1; used <= VECTORS; used++)
+        if (used == parts(block->pairs, LANES)) take_keys_into(block, p, size, keys, values, start, used);
+}
+
 INLINE void close_block(query_block *block, const problem *p, int size) {
     per_query *restrict output = block->output;
-    UNROLLED for (int v = 0; v < VECTORS; v++) {
+    for (int v = 0; v < parts(block->pairs, LANES); v++) {
         const floats share = 1 / block->total.vector[v];
         for (int d = 0; d < size; d++) output[d].vector[v] *= share;
     }
