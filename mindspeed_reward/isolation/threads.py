@@ -118,7 +118,7 @@ def start_thread(name: str, function: Callable[[], T]) -> Future[T]:
     def run() -> None:
         try:
             future.set_result(function())
-        except BaseException as error:
+        except BaseException as error:  # Megatron also calls sys.exit
             future.set_exception(error)
 
     threading.Thread(target=run, name=name, daemon=True).start()

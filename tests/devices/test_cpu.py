@@ -23,7 +23,6 @@ TILES = {
 }
 # In bfloat16, the result's one rounding.
 RELATIVE = {torch.float32: 1e-5, torch.bfloat16: 2**-8}
-seeded = settings(max_examples=40, derandomize=True, deadline=None)
 
 
 @pytest.fixture(
@@ -49,7 +48,7 @@ def noise(dtype, *size):
     return torch.randn(size, generator=torch.Generator().manual_seed(sum(size))).to(dtype)
 
 
-@seeded
+@settings(max_examples=40)
 @given(
     rows=st.integers(0, 13) | st.integers(90, 200),
     inputs=st.integers(1, 70) | st.sampled_from([1024, 1025, 2051, 4100]),
@@ -88,7 +87,7 @@ def test_a_number_beside_a_zero_is_kept(dtype):
     assert torch.equal(PanelProjection(weight, None)(torch.eye(40, dtype=dtype)), weight.T)
 
 
-@seeded
+@settings(max_examples=40)
 @given(trees(longest=90), st.sampled_from([4, 20, 64, 128]), st.sampled_from([(1, 1), (4, 2), (9, 3), (7, 1)]))
 def test_attention_over_any_tree_is_right(dtype, spans, size, heads):
     assert_attends_rightly(cpu.CpuDevice(), spans, dtype, size, heads=heads[0], kv_heads=heads[1])

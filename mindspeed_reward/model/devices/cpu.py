@@ -37,7 +37,7 @@ class CpuDevice(Device):
         torch.empty(_LARGEST_KEPT_BLOCK, dtype=torch.uint8, device="cpu")
 
     def allocate_cache(self, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """NumPy asks for huge pages. With torch's small ones, filling the cache takes 3% of the time."""
+        """NumPy asks for huge pages and torch does not, so the cache fills with far fewer page faults."""
         if not prod(size):
             return super().allocate_cache(size, dtype)
         return torch.from_numpy(np.empty(prod(size) * dtype.itemsize, np.uint8)).view(dtype).view(size)
