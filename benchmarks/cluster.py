@@ -33,12 +33,12 @@ from mindspeed_reward.engine.networks.base import Network, Step
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.scheduler import Scheduler
 from mindspeed_reward.engine.settings import EngineSettings, Layout
-from mindspeed_reward.engine.templating import transcript
 from mindspeed_reward.jobs.bench.models import benchmark_model
 from mindspeed_reward.jobs.score.job import ScoredFile, scored_file
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.rows.inputs import opened
 from mindspeed_reward.rows.reading import read_samples
+from mindspeed_reward.tokens.templating import transcript
 
 SHAPE = MODELS["8B"]
 INFO = EngineInfo(SHAPE.vocab_size, SHAPE.max_length, 1)

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 from benchmarks.workloads import Row, token_lists
 from mindspeed_reward import Pipeline
-from mindspeed_reward.engine.encoding import load_tokenizer
 from mindspeed_reward.errors import RowError
 from mindspeed_reward.jobs.bench.peers import PEER_BATCH, TransformersPeer, VllmPeer
+from mindspeed_reward.tokens.encoding import load_tokenizer
 
 
 @dataclass(frozen=True)

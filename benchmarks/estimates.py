@@ -11,7 +11,6 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from benchmarks.cost_model import Hardware, activation_bytes, cached_token_bytes, replica_cost, weight_bytes
-from mindspeed_reward.engine.batching import take_groups
 from mindspeed_reward.engine.checkpoints.shape import ModelShape
 from mindspeed_reward.engine.devices.npu import NpuDevice
 from mindspeed_reward.engine.packing.balance import cut_into_pieces
@@ -22,6 +21,7 @@ from mindspeed_reward.engine.packing.sizes import call_tokens, overlapping_call_
 from mindspeed_reward.engine.packing.tree import PrefixTree, Tokens
 from mindspeed_reward.engine.settings import Layout
 from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.scorers.neural.batching import take_groups
 
 MODELS = {
     "8B": ModelShape(36, 4096, 12288, 32, 8, 128, 151936, 40960, 1e-6, 1e6, qk_norm=True),  # Qwen3-8B's

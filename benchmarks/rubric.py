@@ -23,11 +23,11 @@ from benchmarks.workloads import BACKBONE, Row, load_workload
 from mindspeed_reward import Pipeline, Sample
 from mindspeed_reward.engine.checkpoints.hub import locate_model
 from mindspeed_reward.engine.devices import open_device
-from mindspeed_reward.engine.encoding import load_tokenizer
 from mindspeed_reward.errors import RowError
 from mindspeed_reward.jobs.bench.peers import PEER_BATCH
 from mindspeed_reward.scorers.judge.scorer import question_forms
 from mindspeed_reward.scorers.judge.settings import JudgeSettings
+from mindspeed_reward.tokens.encoding import load_tokenizer
 
 CRITERIA = [
     "Ends with one final answer, written in a box.",

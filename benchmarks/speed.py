@@ -29,14 +29,14 @@ from benchmarks.speed_report import Measurement, check_scores, draw, render
 from benchmarks.workloads import BACKBONE, RECIPES, Row, Workload, load_workload, own_workload
 from mindspeed_reward.engine.checkpoints.families import read_shape
 from mindspeed_reward.engine.devices import open_device
-from mindspeed_reward.engine.encoding import Encoder, load_tokenizer
 from mindspeed_reward.engine.packing.micro_batches import plan_micro_batches
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.errors import ConfigError, RefusedError
 from mindspeed_reward.jobs.bench.limit import DistinctTokens, least_arithmetic, product_rates
 from mindspeed_reward.jobs.bench.models import benchmark_model
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.encoding import Encoder, load_tokenizer
 
 # Each contender's process. Our ways have one each, or one would find another's keys in its cache.
 CONTENDERS = {

@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mindspeed_reward.errors import RewardError
-from mindspeed_reward.types import Reward, Sample, Score
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward, Score
 
 if TYPE_CHECKING:
     from mindspeed_reward.pipeline import Pipeline

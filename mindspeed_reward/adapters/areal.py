@@ -8,9 +8,9 @@ from areal.workflow.rlvr import RLVRWorkflow
 
 from mindspeed_reward.adapters.rollouts import Rollout
 from mindspeed_reward.adapters.stream import shared_stream
-from mindspeed_reward.engine.transcripts import Transcripts
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.pipeline.stream import submitted
+from mindspeed_reward.tokens.transcripts import Transcripts
 from mindspeed_reward.types import Reward
 
 

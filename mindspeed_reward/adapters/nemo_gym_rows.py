@@ -8,7 +8,8 @@ from mindspeed_reward.errors import InputError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.rows.content import describe
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 _REQUEST, _RESPONSE = "responses_create_params", "response"
 

@@ -11,8 +11,9 @@ from mindspeed_reward.adapters.translation import label_columns, logged_scores, 
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.numbers import require_number
-from mindspeed_reward.scorers.common.words import normalized
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.words import normalized
+from mindspeed_reward.types import Reward
 
 # OpenRLHF decodes with special tokens, and gives us no tokenizer to ask which they are.
 _END_TOKEN = re.compile(r"(<[|｜][^<>\s]{1,40}[|｜]>|</s>|<eos>|<end_of_turn>|<turn\|>)\s*\Z")

@@ -17,7 +17,8 @@ from mindspeed_reward.pipeline.local_host import LocalStream
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.sending import picklable
 from mindspeed_reward.runtime.threads import result_of
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 
 class RankScoring:

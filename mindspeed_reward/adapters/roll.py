@@ -10,10 +10,10 @@ from roll.models.model_providers import default_tokenizer_provider
 
 from mindspeed_reward.adapters.rollouts import Rollout
 from mindspeed_reward.adapters.stream import shared_stream
-from mindspeed_reward.engine.transcripts import Transcripts
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.runtime.threads import result_of
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.transcripts import Transcripts
 
 _EXPANDED = "with is_num_return_sequences_expand, ROLL sends its responses one at a time."
 

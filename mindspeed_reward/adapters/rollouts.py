@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mindspeed_reward.adapters.translation import sample_for
-from mindspeed_reward.engine.transcripts import Transcripts, tools_in
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.transcripts import Transcripts, tools_in
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from mindspeed_reward.adapters.callers import callers_variable
 from mindspeed_reward.adapters.rollouts import Rollout
 from mindspeed_reward.adapters.stream import Stream, shared_stream
 from mindspeed_reward.adapters.translation import label_columns
-from mindspeed_reward.engine.transcripts import Transcripts
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.pipeline.stream import submitted
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.transcripts import Transcripts
+from mindspeed_reward.types import Reward
 
 
 async def reward(args: Any, samples: Any, **_: Any) -> Any:

@@ -14,7 +14,8 @@ from mindspeed_reward.pipeline.gathering import GroupPart
 from mindspeed_reward.pipeline.local_host import LocalStream
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.pipeline.stream import RowStream
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 __all__ = ["RowStream", "Stream", "shared_stream"]
 

@@ -8,9 +8,9 @@ from swift.rewards import ORM, orms
 from mindspeed_reward.adapters.callers import callers_variable, calling_trainer, moment_of
 from mindspeed_reward.adapters.ranks import RankScoring
 from mindspeed_reward.adapters.translation import configured_path, rows_of, sample_for, trainer_rewards
-from mindspeed_reward.engine.transcripts import policy_turn, split_by_mask
 from mindspeed_reward.errors import InputError
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.transcripts import policy_turn, split_by_mask
 
 
 class MindSpeedReward(ORM):

@@ -19,7 +19,8 @@ from mindspeed_reward.rows.columns import (
 )
 from mindspeed_reward.rows.forms import samples_from_row
 from mindspeed_reward.rows.media import IMAGE_COLUMNS
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 CONFIG_VARIABLE = "MINDSPEED_REWARD_CONFIG"
 

@@ -7,7 +7,7 @@ from mindspeed_reward.adapters.callers import calling_trainer, moment_of
 from mindspeed_reward.adapters.ranks import RankScoring
 from mindspeed_reward.adapters.translation import rows_of, sample_for, trainer_rewards, visible_devices
 from mindspeed_reward.pipeline.config import ConfigSource
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 
 class TrlReward:
@@ -67,7 +67,7 @@ class TrlReward:
         if (processor := getattr(trainer, "processing_class", None)) is None:
             return None
         if self._transcripts is None:
-            from mindspeed_reward.engine.transcripts import Transcripts
+            from mindspeed_reward.tokens.transcripts import Transcripts
 
             tokenizer = getattr(processor, "tokenizer", processor)
             self._transcripts = Transcripts(tokenizer, getattr(trainer, "chat_template_kwargs", None))

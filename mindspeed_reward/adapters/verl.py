@@ -11,13 +11,13 @@ from typing import Any
 from mindspeed_reward.adapters.callers import callers_variable
 from mindspeed_reward.adapters.stream import Stream, shared_stream
 from mindspeed_reward.adapters.translation import logged_scores, sample_for
-from mindspeed_reward.engine.transcripts import policy_turn
 from mindspeed_reward.errors import ConfigError, InputError
 from mindspeed_reward.messages import Content, Message
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.pipeline.stream import submitted
 from mindspeed_reward.runtime.threads import result_of
+from mindspeed_reward.tokens.transcripts import policy_turn
 from mindspeed_reward.types import Reward
 
 logger = logging.getLogger("mindspeed_reward.adapters.verl")

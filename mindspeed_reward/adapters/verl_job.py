@@ -11,12 +11,13 @@ from mindspeed_reward.adapters.rollouts import Rollout
 from mindspeed_reward.adapters.stream import config_path, shared_stream
 from mindspeed_reward.adapters.translation import reads_groups
 from mindspeed_reward.adapters.verl import SINGLE_TURN, answer_for, check_acc, columns_of
-from mindspeed_reward.engine.transcripts import Transcripts
 from mindspeed_reward.errors import ConfigError, InputError
 from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.gathering import GroupPart
 from mindspeed_reward.pipeline.stream import submitted
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.transcripts import Transcripts
+from mindspeed_reward.types import Reward
 
 _GROUP_SECONDS = 1800.0
 # A field of ours, true where an agent returned its turns as separate sequences.

@@ -22,7 +22,7 @@ def command(
     """Fit a reward head on a frozen backbone from preference pairs."""
     from mindspeed_reward.cli import EXIT_ROWS_FAILED
     from mindspeed_reward.jobs.fit.job import fit
-    from mindspeed_reward.scorers.common.network import NetworkSettings
+    from mindspeed_reward.scorers.neural.network import NetworkSettings
 
     summary = fit(pairs, NetworkSettings(model=model, **options.engine_settings(**flags)), output)
     accuracy = summary.held_out_accuracy

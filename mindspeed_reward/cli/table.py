@@ -9,7 +9,8 @@ from rich.cells import cell_len, set_cell_size
 
 from mindspeed_reward.cli.terminal import printable
 from mindspeed_reward.jobs.evaluate.tables import Table
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 _ROWS_MEASURED = 1000
 _MAX_LABEL_WIDTH = 24

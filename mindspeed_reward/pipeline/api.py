@@ -10,7 +10,8 @@ from mindspeed_reward.errors import InputError
 from mindspeed_reward.pipeline.config import ConfigSource, PipelineConfig, load_config
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.forms import samples_from_row
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 Row = Mapping[str, Any]
 

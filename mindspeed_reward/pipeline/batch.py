@@ -9,7 +9,8 @@ from mindspeed_reward.pipeline.configured_scorer import ConfiguredScorer
 from mindspeed_reward.pipeline.groups import total_up
 from mindspeed_reward.runtime.loop import run_together
 from mindspeed_reward.runtime.threads import CallerThread
-from mindspeed_reward.types import Reward, Sample, Score
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward, Score
 
 # Takes a row's position and its reward, before its group is finished. It runs on the event loop, so it must be quick.
 OnRow = Callable[[int, Reward], None]

@@ -12,10 +12,11 @@ from mindspeed_reward.errors import RewardError
 from mindspeed_reward.rows.groups import assemble_groups
 from mindspeed_reward.runtime.cancellation import raise_if_cancelled
 from mindspeed_reward.runtime.threads import CallerThread, Threads, TimedOut
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.scorers.common.results import as_score, as_scores, failures
+from mindspeed_reward.scorers.results import as_score, as_scores, failures
 from mindspeed_reward.scorers.settings import ScorerSettings
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 # Takes some of the samples' places, and their scores.
 Deliver = Callable[[Sequence[int], Sequence[Score]], None]

@@ -7,7 +7,7 @@ from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.rows.columns import MISSING, find_column
 from mindspeed_reward.rows.plain_json import json_safe
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,9 @@ from mindspeed_reward.pipeline.tally import ScorerTally
 from mindspeed_reward.pipeline.thinking import without_thinking
 from mindspeed_reward.rows.columns import MISSING, Columns, find_column
 from mindspeed_reward.rows.plain_json import json_safe
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.types import Reward, Sample, Score
+from mindspeed_reward.types import Reward, Score
 
 logger = logging.getLogger(__name__)
 

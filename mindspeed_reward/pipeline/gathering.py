@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from mindspeed_reward.errors import RewardError, RowError
 from mindspeed_reward.runtime.threads import settle
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 _REMEMBERED_GROUPS = 65536
 

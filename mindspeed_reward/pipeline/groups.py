@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.formulas import FormulaError, formula
 from mindspeed_reward.rows.groups import assemble_groups
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 # These start the messages of failures that `on_error` never covers. A resume state keeps only the messages.
 PAST_FAILURE_RATE = "past max_failure_rate"

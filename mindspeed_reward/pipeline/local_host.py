@@ -29,7 +29,8 @@ from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.pipeline.stream import RowStream
 from mindspeed_reward.rows.sending import picklable
 from mindspeed_reward.runtime.threads import settle
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 _BOOTSTRAP = (
     "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); "

@@ -8,9 +8,9 @@ from mindspeed_reward.errors import ConfigError, RefusedError, RewardError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.configured_scorer import Adapt, ConfiguredScorer
 from mindspeed_reward.runtime.loop import EventLoop
+from mindspeed_reward.runtime.references import describe_error
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.scorers.common.references import describe_error
-from mindspeed_reward.scorers.common.shared_engines import sharing_engines
+from mindspeed_reward.scorers.neural.shared_engines import sharing_engines
 
 
 @sharing_engines()

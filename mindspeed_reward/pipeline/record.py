@@ -27,7 +27,8 @@ from mindspeed_reward.rows.drafts import draft_of
 from mindspeed_reward.rows.forms import samples_from_row
 from mindspeed_reward.rows.plain_json import json_safe
 from mindspeed_reward.rows.sending import NOTES, sample_as_row
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 logger = logging.getLogger(__name__)
 

@@ -23,8 +23,9 @@ from mindspeed_reward.pipeline.record import Recorder
 from mindspeed_reward.pipeline.tally import RewardTally
 from mindspeed_reward.runtime.loop import EventLoop
 from mindspeed_reward.runtime.threads import Threads, result_of, settle
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.types import Reward
 
 T = TypeVar("T")
 

@@ -9,7 +9,8 @@ from concurrent.futures import Executor, Future
 
 from mindspeed_reward.pipeline.gathering import Gathering, GroupPart
 from mindspeed_reward.pipeline.runner import Runner
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 logger = logging.getLogger(__name__)
 

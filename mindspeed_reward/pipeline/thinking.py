@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import cast
 
 from mindspeed_reward.messages import REASONING_KEYS, THINK_CLOSE, THINK_OPEN, Content, Message, text_of
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 
 def without_thinking(sample: Sample) -> Sample | None:

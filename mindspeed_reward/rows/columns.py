@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from mindspeed_reward.errors import InputError
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 MISSING: Any = object()
 

@@ -10,7 +10,7 @@ from mindspeed_reward.rows.content import describe, without_nulls
 from mindspeed_reward.rows.groups import subgroup_key
 from mindspeed_reward.rows.media import Media, read_media
 from mindspeed_reward.rows.plain_json import json_safe
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 
 def with_context(sample: Sample, folder: Path | None, sibling: Sample | None = None) -> Sample:

@@ -23,7 +23,7 @@ from mindspeed_reward.rows.fields import Fields
 from mindspeed_reward.rows.groups import group_key
 from mindspeed_reward.rows.limits import MAX_GROUP_RESPONSES
 from mindspeed_reward.rows.sending import with_notes
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 
 class _Exchange(NamedTuple):

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any, cast
 
 from mindspeed_reward.messages import Message, calls_of, text_with_thinking
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 
 def group_key(group: Any = None, prompt: Any = None) -> str:

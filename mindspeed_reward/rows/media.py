@@ -13,7 +13,7 @@ from mindspeed_reward.images import Image
 from mindspeed_reward.messages import Message, Part
 from mindspeed_reward.rows.cells import parse_collection
 from mindspeed_reward.rows.content import IMAGE_PARTS, describe, plain
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 IMAGE_COLUMNS = ("images", "image")
 

@@ -13,7 +13,7 @@ from mindspeed_reward.rows.parquet_rows import parquet_rows
 from mindspeed_reward.rows.source import FORMATS, Source
 from mindspeed_reward.rows.table_rows import Header, find_header, table_rows
 from mindspeed_reward.rows.text import open_text
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 _SNIFFED_CHARACTERS = 2**20
 _JSON_START = re.compile(r"[\s\ufeff]*((//|#|```)[^\r\n]*[\r\n]\s*){0,100}(\{\s*[\"'}]|\[\s*[\[{\]]|\Z)")

@@ -14,7 +14,7 @@ from mindspeed_reward.rows.content import as_messages
 from mindspeed_reward.rows.groups import subgroup_key
 from mindspeed_reward.rows.media import IMAGE_COLUMNS, with_images
 from mindspeed_reward.rows.plain_json import json_safe
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 NOTES = "_record"
 

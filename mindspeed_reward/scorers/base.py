@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.settings import ScorerSettings
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 Unit = Literal["row", "batch", "group"]
 

@@ -5,11 +5,12 @@ import re
 from string import ascii_uppercase
 from typing import Any, TypeAlias
 
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.answers.conclusion import conclusion
+from mindspeed_reward.scorers.answers.letters import chosen_letters
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.columns import bad_column, plain_data, structured
-from mindspeed_reward.scorers.common.conclusion import conclusion
-from mindspeed_reward.scorers.common.letters import chosen_letters
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.scorers.columns import bad_column, plain_data, structured
+from mindspeed_reward.types import Score
 
 _GOLD_LETTER = re.compile(r"\(?([A-Za-z])[).]?")
 _OWN_LABEL = re.compile(r"\(?([A-Z])[).:] ?")

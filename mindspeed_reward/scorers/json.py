@@ -13,14 +13,15 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012, specification_with
 
+from mindspeed_reward.rows.strict_json import load_json
 from mindspeed_reward.runtime.pool import ProcessPool, Stopped
 from mindspeed_reward.runtime.threads import default_workers
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.answers.conclusion import conclusion, tagged_answers
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.columns import bad_column, structured
-from mindspeed_reward.scorers.common.conclusion import conclusion, tagged_answers
-from mindspeed_reward.scorers.common.stalls import Stalls
-from mindspeed_reward.scorers.common.strict_json import load_json
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.scorers.columns import bad_column, structured
+from mindspeed_reward.scorers.stalls import Stalls
+from mindspeed_reward.types import Score
 
 _FENCE = re.compile(r"^[ \t]{0,8}```\w{0,10}|```[ \t\r]{0,8}$", re.MULTILINE)
 _MOST_WORKERS = 4

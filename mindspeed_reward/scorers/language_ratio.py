@@ -5,10 +5,11 @@ from typing import Literal, TypeAlias
 
 from pydantic import field_validator
 
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.words import HAN, KANA, THAI, normalized
 from mindspeed_reward.settings import Number
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.tokens.words import HAN, KANA, THAI, normalized
+from mindspeed_reward.types import Score
 
 _SCRIPTS = {
     "chinese": HAN,

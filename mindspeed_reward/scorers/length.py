@@ -6,13 +6,14 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
-from mindspeed_reward.engine.long_texts import count_tokens
 from mindspeed_reward.errors import ModelError
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.words import split_words
 from mindspeed_reward.scorers.settings import folder_or_hub_name
 from mindspeed_reward.settings import Bounds
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.tokens.long_texts import count_tokens
+from mindspeed_reward.tokens.words import split_words
+from mindspeed_reward.types import Score
 
 _NO_TOKENS = Score(error="counting tokens needs the row's `response_ids`, or the scorer's `tokenizer` setting")
 

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from mindspeed_reward.engine.checkpoints.description import describe, is_process_model, own_reward_class
 from mindspeed_reward.engine.checkpoints.hub import base_folder
-from mindspeed_reward.engine.encoding import Encoded
 from mindspeed_reward.engine.interface import Request, Task
-from mindspeed_reward.engine.turn_ends import TurnEnd, trained_turn_end
 from mindspeed_reward.errors import ConfigError, ModelError
-from mindspeed_reward.scorers.common.network import NetworkScorer, NetworkSettings
+from mindspeed_reward.scorers.neural.network import NetworkScorer, NetworkSettings
+from mindspeed_reward.tokens.encoding import Encoded
+from mindspeed_reward.tokens.turn_ends import TurnEnd, trained_turn_end
 from mindspeed_reward.types import Score
 
 logger = logging.getLogger(__name__)

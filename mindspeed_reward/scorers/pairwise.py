@@ -11,11 +11,12 @@ from pydantic import model_validator
 
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.runtime.loop import run_together
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT
 from mindspeed_reward.scorers.judge.base import JudgingScorer, least_sure
 from mindspeed_reward.scorers.judge.question import QuestionForm, frame
 from mindspeed_reward.scorers.judge.settings import JudgingSettings
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 logger = logging.getLogger(__name__)
 

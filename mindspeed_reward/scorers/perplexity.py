@@ -6,9 +6,9 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.encoding import Encoded
 from mindspeed_reward.engine.interface import Task
-from mindspeed_reward.scorers.common.network import NetworkScorer, NetworkSettings
+from mindspeed_reward.scorers.neural.network import NetworkScorer, NetworkSettings
+from mindspeed_reward.tokens.encoding import Encoded
 from mindspeed_reward.types import Score
 
 

@@ -11,13 +11,14 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import Field
 
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER, last_boxes
+from mindspeed_reward.scorers.answers.conclusion import conclusion, tagged_answers
+from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE, DENIES_LAST, DENIES_NEXT, DOUBT, OR, side_by_side
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.boxes import LONGEST_ANSWER, last_boxes
-from mindspeed_reward.scorers.common.columns import bad_column, plain_data
-from mindspeed_reward.scorers.common.conclusion import conclusion, tagged_answers
-from mindspeed_reward.scorers.common.hedges import ALTERNATIVE, DENIES_LAST, DENIES_NEXT, DOUBT, OR, side_by_side
-from mindspeed_reward.scorers.common.words import split_words
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.scorers.columns import bad_column, plain_data
+from mindspeed_reward.tokens.words import split_words
+from mindspeed_reward.types import Score
 
 _MARKER = re.compile(r"\banswer(?:\*{0,2} ?[:：]| is\b:?)|答案[是为:：][:：]?", re.IGNORECASE)
 _LATEX_TEXT = re.compile(r"\\(?:text[a-z]{0,2}|mathrm)|\\(?= )")

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.runtime.references import anchored, describe_error, load_reference
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.scorers.common.references import anchored, describe_error, load_reference
 from mindspeed_reward.scorers.settings import ScorerSettings
 
 ENTRY_POINT_GROUP = "mindspeed_reward.scorers"
 
-_NOT_TYPES = ("base", "common", "registry", "settings")
+_NOT_TYPES = ("answers", "base", "columns", "neural", "registry", "results", "settings", "stalls")
 # The type `language_ratio` is `LanguageRatioScorer` in the module or package of that name, and so on.
 BUILT_IN_TYPES = tuple(
     module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.name not in _NOT_TYPES

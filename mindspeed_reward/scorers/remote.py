@@ -16,9 +16,10 @@ from mindspeed_reward.rows.sending import sample_as_row
 from mindspeed_reward.runtime.http import CallError, Endpoint, RetryableError, read_secret
 from mindspeed_reward.runtime.http_settings import FREE_KEYS, EndpointSettings, Url, VariableName
 from mindspeed_reward.runtime.loop import run_together
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
 from mindspeed_reward.settings import Number
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 # The server refuses a whole request for its size, or for one bad row.
 _REFUSALS = (400, 413, 422)

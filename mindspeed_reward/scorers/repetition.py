@@ -4,9 +4,10 @@ from typing import Literal, TypeAlias
 
 from pydantic import Field
 
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.words import split_words
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.tokens.words import split_words
+from mindspeed_reward.types import Score
 
 
 class RepetitionSettings(Scorer.Settings):

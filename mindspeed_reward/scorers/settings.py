@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from mindspeed_reward.errors import ConfigError
-from mindspeed_reward.scorers.common.references import source_file
+from mindspeed_reward.runtime.references import source_file
 from mindspeed_reward.settings import Bounds, Number, Settings
 
 

@@ -15,11 +15,11 @@ from starlette.requests import ClientDisconnect
 
 from mindspeed_reward.errors import InputError, RewardError, RowError
 from mindspeed_reward.pipeline.stream import RowStream, submitted
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.server.admission import Backlog, Refusal, check_caller, parse_body, unavailable
 from mindspeed_reward.server.classify import TokenCounter
 from mindspeed_reward.server.metrics import Metrics
 from mindspeed_reward.server.protocols import PROTOCOLS, Body, Protocol
-from mindspeed_reward.types import Sample
 
 logger = logging.getLogger(__name__)
 

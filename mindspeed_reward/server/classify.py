@@ -13,8 +13,9 @@ from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.forms import samples_from_row
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.server.admission import check_row_count
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.types import Reward
 
 Body = Mapping[str, Any]
 

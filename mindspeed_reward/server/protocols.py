@@ -8,9 +8,10 @@ from mindspeed_reward.adapters.openrlhf_rows import answer_for, samples_from_que
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.rows.forms import samples_from_row
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.server.admission import check_row_count
 from mindspeed_reward.server.classify import answer_inputs, read_inputs
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.types import Reward
 
 Body = Mapping[str, Any]
 

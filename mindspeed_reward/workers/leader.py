@@ -11,8 +11,9 @@ from mindspeed_reward.errors import ConfigError, RowError
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.columns import Columns, rename_columns
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.model import ModelScorer
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.types import Reward
 from mindspeed_reward.workers.dock.loop import METRIC_SUFFIX, Dispatch, Docks, Scoring, drain, now
 from mindspeed_reward.workers.networks import World
 from mindspeed_reward.workers.plan import Plan

@@ -15,7 +15,6 @@ from mindspeed_reward.engine.checkpoints.megatron import is_megatron_checkpoint
 from mindspeed_reward.engine.checkpoints.megatron_arguments import shape_from_arguments, stage_layers_from_arguments
 from mindspeed_reward.engine.devices import open_device
 from mindspeed_reward.engine.devices.base import Device
-from mindspeed_reward.engine.encoding import load_tokenizer
 from mindspeed_reward.engine.interface import Engine, Task
 from mindspeed_reward.engine.networks.orchestrated.batches import BatchRules
 from mindspeed_reward.engine.networks.orchestrated.choosing import sharing_if_exact
@@ -24,6 +23,7 @@ from mindspeed_reward.engine.parallel import Place, current_place, join_world
 from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ModelError
+from mindspeed_reward.tokens.encoding import load_tokenizer
 from mindspeed_reward.workers.placement import Placement
 from mindspeed_reward.workers.plan import Plan, checkpoint_path
 from mindspeed_reward.workers.policy_text import configured_tokenizer

@@ -10,8 +10,9 @@ from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import PipelineConfig, load_config
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.rows.columns import Columns, rename_columns
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 from mindspeed_reward.workers.plan import CONFIG_VARIABLE
 from mindspeed_reward.workers.policy_text import PolicyText
 from mindspeed_reward.workers.retokenizing import token_guards

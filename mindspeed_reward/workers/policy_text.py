@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_reward.engine.checkpoints.hub import has_tokenizer
-from mindspeed_reward.engine.transcripts import Transcripts
 from mindspeed_reward.errors import ConfigError, ModelError, RowError
+from mindspeed_reward.tokens.transcripts import Transcripts
 from mindspeed_reward.workers.dock.loop import Dispatch
 
 # Dock columns that hold one number. Every other additional key holds tokens.

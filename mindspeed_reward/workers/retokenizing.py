@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from mindspeed_reward.engine.checkpoints.hub import locate_model
-from mindspeed_reward.engine.encoding import load_tokenizer
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import PipelineConfig
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.encoding import load_tokenizer
 from mindspeed_reward.workers.policy_text import PolicyText
 
 logger = logging.getLogger(__name__)

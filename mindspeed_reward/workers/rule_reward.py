@@ -11,7 +11,8 @@ from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import PipelineConfig, load_config
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.pipeline.runner import Runner
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 from mindspeed_reward.workers.dock.loop import METRIC_SUFFIX, Dispatch, Docks, Scoring, drain, make_request, now
 from mindspeed_reward.workers.pipeline_verifier import PIPELINE, PipelineVerifier, pipeline_config
 from mindspeed_reward.workers.plan import check_conditions, takes_whole_groups

@@ -25,7 +25,8 @@ from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.pipeline.stream import RowStream, submitted
 from mindspeed_reward.rows.sending import picklable
 from mindspeed_reward.runtime.threads import settle
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 logger = logging.getLogger(__name__)
 

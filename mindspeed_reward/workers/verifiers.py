@@ -9,10 +9,11 @@ from typing import Any
 
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.rows.columns import MISSING, find_column
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.format.rules import TAGS, has_box
 from mindspeed_reward.scorers.math.scorer import MathScorer, MathSettings
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 from mindspeed_reward.workers.pipeline_verifier import PIPELINE, PipelineVerifier
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 from mindspeed_reward.adapters import stream
 from mindspeed_reward.adapters.openrlhf_rows import samples_from_queries
 from mindspeed_reward.errors import ConfigError, InputError, RankError, RowError
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Score
 from tests.adapters.senders import Base, beside_stand_ins
 from tests.chat_templates import ids_of, tokenizer_for
 from tests.scorers.held import HeldScorer, runner_of

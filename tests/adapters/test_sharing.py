@@ -20,7 +20,7 @@ from mindspeed_reward.errors import ConfigError, InputError, RankError, RowError
 from mindspeed_reward.pipeline.gathering import Gathering, GroupPart
 from mindspeed_reward.pipeline.record import read_record
 from mindspeed_reward.runtime.threads import start_thread
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 from tests.adapters.senders import CASES, FAMILY, Case, said, verl_row
 from tests.chat_templates import tokenizer_for
 from tests.scorers.scoring import eventually
@@ -44,7 +44,7 @@ MEMBER = """
 import sys
 from mindspeed_reward.adapters.stream import shared_stream
 from mindspeed_reward.pipeline.gathering import GroupPart
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 call = shared_stream(gathers=True).submit([Sample(0, prompt="p", response="abc")], GroupPart("g", 2, 300))
 print(call.result()[0].reward, call.result()[0].extras["share"]["pid"], "ray" in sys.modules, "torch" in sys.modules)
 """

@@ -1,7 +1,7 @@
 import asyncio
 
 from mindspeed_reward.runtime.loop import run_together
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 WAIT = 60
 # A group, an empty response, the end token inside a conversation, and lengths far apart.

@@ -15,7 +15,7 @@ from mindspeed_reward.errors import ModelError, RankError
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled
 from mindspeed_reward.runtime.threads import start_thread
 from tests.engine.samples import WAIT, ids
-from tests.engine.test_batching import scorer_on
+from tests.scorers.test_batching import scorer_on
 
 HELD, FATAL, REFUSED = 990, 991, 992
 

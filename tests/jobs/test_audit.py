@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from mindspeed_reward.cli import app
 from mindspeed_reward.jobs.audit.job import draw_groups
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 from tests.episodes import assistant, calling, result, user
 from tests.jobs.score.running import write_rows
 

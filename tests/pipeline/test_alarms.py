@@ -13,7 +13,8 @@ from mindspeed_reward.pipeline.alarms.watch import RunWatch
 from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.record import read_record
 from mindspeed_reward.pipeline.runner import Runner
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 WORDS = ["".join(Random(number).choices("abcdefghijklmnop", k=5)) for number in range(300)]
 FREQUENCIES = [1 / rank for rank in range(1, len(WORDS) + 1)]

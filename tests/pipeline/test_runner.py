@@ -7,7 +7,8 @@ import pytest
 from mindspeed_reward.errors import InputError, RankError, RewardError
 from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.runner import Runner
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Score
 from tests.scorers.held import HeldScorer, runner_of
 from tests.scorers.scoring import eventually
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.judge.question import QuestionForm
 from mindspeed_reward.scorers.judge.settings import JudgeSettings
-from mindspeed_reward.types import Sample
 from tests.scorers.stub_server import completion
 from tests.scorers.test_judge import ROW, rate
 

@@ -10,9 +10,9 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspeed_reward.engine.dropped_text import count_dropped
 from mindspeed_reward.errors import ConfigError, ModelError
 from mindspeed_reward.scorers.model import ModelScorer, ModelSettings
+from mindspeed_reward.tokens.dropped_text import count_dropped
 from tests.engine.checkpoints.editing import edit_config, edit_weights, with_head
 from tests.engine.samples import ids, text, values_of
 from tests.scorers.scoring import pipeline

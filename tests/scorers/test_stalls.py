@@ -1,5 +1,5 @@
 from mindspeed_reward.runtime.pool import Stopped
-from mindspeed_reward.scorers.common.stalls import Stalls
+from mindspeed_reward.scorers.stalls import Stalls
 
 
 def test_many_stopped_checks_give_one_warning_and_a_few_give_none(caplog):

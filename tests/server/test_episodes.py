@@ -5,7 +5,7 @@ import pytest
 from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.forms import samples_from_row
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 from tests.episodes import TOOLS, assistant, calling, looking_at, png, result, user
 from tests.scorers.scoring import pipeline
 from tests.server.conftest import served

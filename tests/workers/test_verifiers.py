@@ -8,7 +8,7 @@ from mindspeed_reward.errors import ConfigError, RowError
 from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.pipeline.runner import Runner
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.workers import verifiers as module
 from mindspeed_reward.workers.verifiers import verifier_scorers
 

@@ -16,10 +16,10 @@ from mindspeed_reward.engine.checkpoints.transformers_loading import (
     load_model,
     quiet_transformers,
 )
-from mindspeed_reward.engine.encoding import load_tokenizer
-from mindspeed_reward.engine.image_inputs import load_processor
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.errors import ModelError
+from mindspeed_reward.tokens.encoding import load_tokenizer
+from mindspeed_reward.tokens.image_inputs import load_processor
 
 _OF_THE_OLD_HEAD = ("auto_map", "value_head_prefix", "normalize_reward", "mean", "std")
 

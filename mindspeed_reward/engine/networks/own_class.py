@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from mindspeed_reward.engine.checkpoints.own_class import load_own_class
 from mindspeed_reward.engine.devices.base import Device
-from mindspeed_reward.engine.encoding import Encoder, EncodingError, load_tokenizer
 from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Request, Task, Tokens, as_requests
 from mindspeed_reward.engine.networks.base import computing_with
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ModelError
 from mindspeed_reward.runtime.cancellation import raise_if_cancelled
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.encoding import Encoder, EncodingError, load_tokenizer
 
 _NO_LENGTH_LIMIT = 2**31 - 1
 # Where a class returns several things by name, the reward is the first of these.

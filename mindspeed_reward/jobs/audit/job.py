@@ -18,7 +18,8 @@ from mindspeed_reward.pipeline.groups import finish_group, total_up
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.inputs import Inputs
 from mindspeed_reward.rows.reading import read_samples
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 FORMAT_VERSION = 1
 

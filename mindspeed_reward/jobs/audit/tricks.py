@@ -7,8 +7,8 @@ from random import Random
 
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.messages import THINK_CLOSE, THINK_OPEN, text_of
-from mindspeed_reward.scorers.common.references import describe_error, load_reference
-from mindspeed_reward.types import Sample
+from mindspeed_reward.runtime.references import describe_error, load_reference
+from mindspeed_reward.sample import Sample
 
 _NUMBER = re.compile(r"-?\d[\d,]{0,30}(?:\.\d{1,30})?")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,50}\}){1,100})\}")

@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from mindspeed_reward.messages import Message, shown
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 Scored = tuple[Sample, Reward]
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from mindspeed_reward.jobs.evaluate.labels import column
 from mindspeed_reward.jobs.evaluate.statistics import Moments
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 _MAX_SOURCES = 20
 

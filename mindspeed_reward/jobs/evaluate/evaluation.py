@@ -14,7 +14,8 @@ from mindspeed_reward.jobs.evaluate.measures import BestOfN, PairAccuracy, Sprea
 from mindspeed_reward.jobs.evaluate.statistics import auc
 from mindspeed_reward.jobs.evaluate.values import ValueTable
 from mindspeed_reward.pipeline.alarms.watch import RunWatch
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 FORMAT_VERSION = 1
 _SCATTER_POINTS = 1500

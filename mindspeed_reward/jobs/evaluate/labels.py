@@ -6,7 +6,7 @@ from typing import Any
 
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.rows.columns import MISSING, find_column
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 _WORDS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 

@@ -13,7 +13,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.encoding import Encoded
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.errors import InputError, RefusedError
 from mindspeed_reward.jobs.progress import progress_bar
@@ -22,8 +21,10 @@ from mindspeed_reward.rows.forms import samples_from_row
 from mindspeed_reward.rows.groups import group_key
 from mindspeed_reward.rows.reading import read_rows
 from mindspeed_reward.runtime.loop import run_together
-from mindspeed_reward.scorers.common.network import NetworkScorer, NetworkSettings
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.neural.network import NetworkScorer, NetworkSettings
+from mindspeed_reward.tokens.encoding import Encoded
+from mindspeed_reward.types import Score
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from mindspeed_reward.pipeline.batch import OnRow
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 Numbered = tuple[int, Sample]
 Start = Callable[[Sequence[Sample], OnRow], Future[Any]]

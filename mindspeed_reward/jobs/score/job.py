@@ -24,7 +24,8 @@ from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.inputs import Inputs, Location, opened
 from mindspeed_reward.rows.limits import MAX_GROUP_RESPONSES
 from mindspeed_reward.rows.reading import read_samples
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,8 @@ from operator import itemgetter
 from typing import Any
 
 from mindspeed_reward.pipeline.groups import awaits_group
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 RESULTS_TABLE = "CREATE TABLE results (position INTEGER PRIMARY KEY, failed INTEGER NOT NULL, reward TEXT NOT NULL)"
 _TEMPORARY_TABLES = """

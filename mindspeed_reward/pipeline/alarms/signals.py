@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mindspeed_reward.pipeline.groups import advantages
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 # Enough to see any change worth an alarm, and few enough to cost a step almost nothing.
 _MAX_GROUPS, _MAX_GROUP_ROWS = 256, 64

@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable
 from mindspeed_reward.pipeline.alarms.rules import KINDS, Alarm, Alarms
 from mindspeed_reward.pipeline.alarms.signals import FLAT_GROUPS, LENGTH, StepRows, StepSignals
 from mindspeed_reward.pipeline.record import STEP_GAP_SECONDS
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 logger = logging.getLogger(__name__)
 

@@ -11,10 +11,11 @@ from mindspeed_reward.runtime.sandbox.e2b import E2BSandbox
 from mindspeed_reward.runtime.sandbox.local import open_local_sandbox
 from mindspeed_reward.runtime.sandbox.protocol import Job
 from mindspeed_reward.runtime.threads import Threads, default_workers
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.code.cases import COMPANION_COLUMNS
 from mindspeed_reward.scorers.code.grading import Grader, Submission
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 _NAME = "The code scorer"
 _REMOTE_WORKERS = 16

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-from mindspeed_reward.scorers.common.boxes import last_boxes
-from mindspeed_reward.scorers.common.conclusion import conclusion
+from mindspeed_reward.scorers.answers.boxes import last_boxes
+from mindspeed_reward.scorers.answers.conclusion import conclusion
 
 TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 

@@ -9,10 +9,11 @@ from pydantic import Field, field_validator, model_validator
 
 from mindspeed_reward.runtime.pool import ProcessPool, Stopped
 from mindspeed_reward.runtime.threads import default_workers
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.answers.conclusion import without_end_tokens
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.conclusion import without_end_tokens
 from mindspeed_reward.scorers.format import rules
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 _STYLES = {
     "think_answer": rules.is_think_then_answer,

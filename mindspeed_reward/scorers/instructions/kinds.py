@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, StringConstraints
 
-from mindspeed_reward.scorers.common.strict_json import load_json
+from mindspeed_reward.rows.strict_json import load_json
 from mindspeed_reward.scorers.instructions.language import count_sentences, is_written_in, known_languages
 
 

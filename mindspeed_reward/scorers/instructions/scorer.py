@@ -7,12 +7,13 @@ from typing import Any, Literal, TypeAlias, get_type_hints
 
 from pydantic import BaseModel, ValidationError, create_model
 
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.answers.conclusion import conclusion
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.columns import bad_column, structured
-from mindspeed_reward.scorers.common.conclusion import conclusion
+from mindspeed_reward.scorers.columns import bad_column, structured
 from mindspeed_reward.scorers.instructions.kinds import KINDS
 from mindspeed_reward.scorers.instructions.language import known_languages
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 _IDS, _ARGUMENTS = "instruction_id_list", "kwargs"
 

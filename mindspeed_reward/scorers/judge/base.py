@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
 from mindspeed_reward.scorers.judge.question import Question
 from mindspeed_reward.scorers.judge.server import ServerJudge
 from mindspeed_reward.scorers.judge.settings import JudgingSettings
 from mindspeed_reward.scorers.judge.verdicts import Verdicts
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 
 class Judge(Protocol):

@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.encoding import Encoded
 from mindspeed_reward.engine.interface import Request, Task
 from mindspeed_reward.errors import ConfigError, InputError, ModelError
 from mindspeed_reward.messages import THINK_CLOSE, THINK_OPEN, Message
-from mindspeed_reward.scorers.common.network import NetworkScorer
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.judge.question import Question
 from mindspeed_reward.scorers.judge.settings import JudgingSettings
 from mindspeed_reward.scorers.judge.verdicts import Verdicts
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.scorers.neural.network import NetworkScorer
+from mindspeed_reward.tokens.encoding import Encoded
+from mindspeed_reward.types import Score
 
 # Each holds its row's text once more. This many still fill an accelerator's calls.
 _QUESTIONS_AT_ONCE = 8192

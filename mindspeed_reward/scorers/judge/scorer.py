@@ -5,13 +5,14 @@ from functools import partial
 from typing import TypeAlias
 
 from mindspeed_reward.runtime.loop import run_together
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT
 from mindspeed_reward.scorers.judge.base import JudgingScorer, least_sure
 from mindspeed_reward.scorers.judge.criteria import Criterion, read_criteria, share_of_points
 from mindspeed_reward.scorers.judge.question import Question, QuestionForm, frame
 from mindspeed_reward.scorers.judge.settings import JudgeSettings
 from mindspeed_reward.scorers.judge.verdicts import Verdicts
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 _DEFAULT_RUBRIC = "How helpful, correct and harmless is the response? Its length alone counts for nothing."
 _ABOUT_CRITERIA = "One criterion follows the response. It may describe a fault: say only whether the response meets it."

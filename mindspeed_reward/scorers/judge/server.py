@@ -9,11 +9,12 @@ from typing import Any
 
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.runtime.http import CallError, Endpoint, RetryableError, read_secret
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.judge.question import Question
 from mindspeed_reward.scorers.judge.replies import ReplyReader
 from mindspeed_reward.scorers.judge.settings import JudgingSettings
 from mindspeed_reward.scorers.judge.verdicts import Verdicts
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.runtime.http_settings import FREE_KEYS, EndpointSettings, Url, VariableName
-from mindspeed_reward.scorers.common.network import NetworkSettings
 from mindspeed_reward.scorers.judge.criteria import Criterion, read_criteria
+from mindspeed_reward.scorers.neural.network import NetworkSettings
 from mindspeed_reward.scorers.settings import ScorerSettings
 from mindspeed_reward.settings import Number
 

@@ -10,7 +10,7 @@ from mindspeed_reward.images import Image
 from mindspeed_reward.messages import Message, calls_of, text_with_thinking
 from mindspeed_reward.rows.media import with_images
 from mindspeed_reward.rows.plain_json import json_safe
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 # Ours, and those under which chat templates show a tool's result.
 TAGS = ("turn", "tools", "tool_call", "tool_response", "tool_result")

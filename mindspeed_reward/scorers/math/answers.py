@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Literal
 
-from mindspeed_reward.scorers.common.boxes import LONGEST_ANSWER, MOST_CANDIDATES, Boxes, last_boxes
-from mindspeed_reward.scorers.common.conclusion import SPECIAL_TOKEN, conclusion, tagged_answers
-from mindspeed_reward.scorers.common.hedges import ALTERNATIVE, DENIES_LAST, DENIES_NEXT, DOUBT, NOT, OR
+from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER, MOST_CANDIDATES, Boxes, last_boxes
+from mindspeed_reward.scorers.answers.conclusion import SPECIAL_TOKEN, conclusion, tagged_answers
+from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE, DENIES_LAST, DENIES_NEXT, DOUBT, NOT, OR
 
 _MARKER_WINDOW = 20_000
 _MARKER = re.compile(

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mindspeed_reward.scorers.common.conclusion import conclusion
-from mindspeed_reward.scorers.common.letters import chosen_letters
+from mindspeed_reward.scorers.answers.conclusion import conclusion
+from mindspeed_reward.scorers.answers.letters import chosen_letters
 from mindspeed_reward.scorers.math.answers import Answer, find_answer, plain_number
 from mindspeed_reward.scorers.math.equivalence import Algebra, Comparison
 from mindspeed_reward.scorers.math.gold import Gold, unreadable

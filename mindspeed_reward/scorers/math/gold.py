@@ -9,7 +9,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from mindspeed_reward.scorers.common.boxes import LONGEST_ANSWER
+from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER
 from mindspeed_reward.scorers.math.answers import Answer, plain_number, stated_answer
 from mindspeed_reward.scorers.math.spelling import as_letter, as_words, without_label
 from mindspeed_reward.scorers.math.terms import split_terms

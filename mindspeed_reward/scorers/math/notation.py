@@ -6,7 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
 
-from mindspeed_reward.scorers.common.boxes import closing_brace
+from mindspeed_reward.scorers.answers.boxes import closing_brace
 
 Rule = tuple[re.Pattern[str], str | Callable[[re.Match[str]], str]]
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 
-from mindspeed_reward.scorers.common.hedges import ALTERNATIVE, DENIES_LAST, DENIES_NEXT, DOUBT, NOT, OR
+from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE, DENIES_LAST, DENIES_NEXT, DOUBT, NOT, OR
 from mindspeed_reward.scorers.math.answers import Answer
 from mindspeed_reward.scorers.math.notation import NUMBER
 from mindspeed_reward.scorers.math.spelling import without_label

@@ -8,15 +8,16 @@ from pydantic import Field
 
 from mindspeed_reward.messages import text_of
 from mindspeed_reward.runtime.pool import Stopped, open_pool
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.boxes import LONGEST_ANSWER
-from mindspeed_reward.scorers.common.columns import bad_column
-from mindspeed_reward.scorers.common.stalls import Stalls
+from mindspeed_reward.scorers.columns import bad_column
 from mindspeed_reward.scorers.math.answers import Answer
 from mindspeed_reward.scorers.math.checking import WRONG, Verdict, judge, load_checker
 from mindspeed_reward.scorers.math.equivalence import Comparison
 from mindspeed_reward.scorers.math.gold import gold_answers
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.scorers.stalls import Stalls
+from mindspeed_reward.types import Score
 
 _SHOWN_CHARACTERS = 200
 

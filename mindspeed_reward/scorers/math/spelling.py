@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from mindspeed_reward.scorers.common.hedges import ALTERNATIVE, DENIES_LAST, NOT
+from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE, DENIES_LAST, NOT
 from mindspeed_reward.scorers.math.answers import Answer
 
 _STYLING = re.compile(r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it|sf)|mbox|displaystyle)\b|\\[()\[\]]|[{}$*`\"“”]")

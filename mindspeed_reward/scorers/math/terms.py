@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from mindspeed_reward.scorers.common.boxes import closing_brace
-from mindspeed_reward.scorers.common.hedges import ALTERNATIVE
-from mindspeed_reward.scorers.common.words import HAN
+from mindspeed_reward.scorers.answers.boxes import closing_brace
+from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE
 from mindspeed_reward.scorers.math.notation import NUMBER, rewrite, rules, standard
 from mindspeed_reward.scorers.math.units import BARE_UNIT, CHINESE_WORD, read_unit
+from mindspeed_reward.tokens.words import HAN
 
 # After a unit that may as well be a variable, as in `4m`.
 DOUBTFUL = "¿"

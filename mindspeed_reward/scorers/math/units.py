@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from mindspeed_reward.scorers.common.words import HAN
+from mindspeed_reward.tokens.words import HAN
 
 # A line a unit: its symbols, whose case matters, and after a colon its names, to which an "s" may be added.
 _TABLE = """

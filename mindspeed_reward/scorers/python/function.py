@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.rows.columns import MISSING, find_column
-from mindspeed_reward.scorers.common.references import load_reference
-from mindspeed_reward.scorers.common.results import as_score, as_scores, failures
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.runtime.references import load_reference
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.results import as_score, as_scores, failures
+from mindspeed_reward.types import Score
 
 _ROW_ARGUMENTS = ("prompt", "response")
 _BATCH_ARGUMENTS = ("prompts", "completions")

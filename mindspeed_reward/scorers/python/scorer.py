@@ -13,11 +13,12 @@ from pydantic import Field, field_validator
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.runtime.pool import Stopped, open_pool
 from mindspeed_reward.runtime.prints import prints_to_stderr
+from mindspeed_reward.runtime.references import anchored, source_file
 from mindspeed_reward.runtime.threads import Threads, TimedOut
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer, Unit
-from mindspeed_reward.scorers.common.references import anchored, source_file
 from mindspeed_reward.scorers.python.function import Arguments, RewardFunction, Signature, load_in_process
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 _NAME = "The python scorer"
 _DEFAULT_TIMEOUT = 300.0

@@ -7,11 +7,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from mindspeed_reward.engine.encoding import Encoded, Encoder, EncodingError, or_error
-from mindspeed_reward.engine.long_texts import count_tokens, in_batches
-from mindspeed_reward.engine.templating import transcript
 from mindspeed_reward.messages import Message, has_media, text_with_thinking
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.encoding import Encoded, Encoder, EncodingError, or_error
+from mindspeed_reward.tokens.long_texts import count_tokens, in_batches
+from mindspeed_reward.tokens.templating import transcript
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from mindspeed_reward.engine.checkpoints.description import describe, is_marked_process_model, is_token_classifier
-from mindspeed_reward.engine.encoding import Encoded, EncodingError
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.errors import ConfigError, ModelError
-from mindspeed_reward.scorers.common.network import NetworkScorer, NetworkSettings
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.neural.network import NetworkScorer, NetworkSettings
 from mindspeed_reward.scorers.steps.marking import StepEncoder
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.tokens.encoding import Encoded, EncodingError
+from mindspeed_reward.types import Score
 
 _QWEN_MARKER = "<extra_0>"
 _TRL_MARKER = "\n"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mindspeed_reward.messages import ToolCall
-from mindspeed_reward.scorers.common.columns import structured
-from mindspeed_reward.scorers.common.strict_json import load_json
+from mindspeed_reward.rows.strict_json import load_json
+from mindspeed_reward.scorers.columns import structured
 from mindspeed_reward.scorers.tool_calls.written import UNREADABLE, Untyped, as_call, python_calls, written_calls
 
 _MAY_BE_LEFT_OUT = ""

@@ -3,12 +3,13 @@
 from typing import Literal, TypeAlias
 
 from mindspeed_reward.messages import ToolCall, calls_of, text_of
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.answers.conclusion import conclusion, tagged_answers
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.common.columns import bad_column, plain_data
-from mindspeed_reward.scorers.common.conclusion import conclusion, tagged_answers
+from mindspeed_reward.scorers.columns import bad_column, plain_data
 from mindspeed_reward.scorers.tool_calls.expected import read_expected
 from mindspeed_reward.scorers.tool_calls.written import written_calls
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.types import Score
 
 
 class ToolCallsSettings(Scorer.Settings):

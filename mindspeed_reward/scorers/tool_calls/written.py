@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from mindspeed_reward.messages import ToolCall
-from mindspeed_reward.scorers.common.strict_json import DECODER, load_json
+from mindspeed_reward.rows.strict_json import DECODER, load_json
 
 # An attempt at a call counts as one, and matches nothing.
 UNREADABLE = ToolCall("", None)

@@ -12,7 +12,7 @@ from mindspeed_reward.engine.checkpoints.classifier import save_classifier
 from mindspeed_reward.engine.interface import Image, Request, Task
 from mindspeed_reward.engine.networks.pretrained import choosing
 from mindspeed_reward.jobs.fit.job import fit
-from mindspeed_reward.scorers.common.network import NetworkSettings
+from mindspeed_reward.scorers.neural.network import NetworkSettings
 from tests.engine.networks.seeing import picture, reference_states, save_gemma, save_idefics
 from tests.engine.rows import assert_exact, engine_for
 from tests.tiny_models import _randomise

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from mindspeed_reward.jobs.evaluate.evaluation import Evaluation
 from mindspeed_reward.jobs.evaluate.statistics import wilson_interval
-from mindspeed_reward.types import Reward, Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.types import Reward
 
 
 def scored(value, correct=None, response="r"):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from mindspeed_reward.errors import RankError
 from mindspeed_reward.jobs.score.feeding import CHUNK_SIZE, chunks, score_and_save
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
 
 
 def numbered(group_sizes):

@@ -9,7 +9,6 @@ import numpy as np
 
 from mindspeed_reward.engine.checkpoints.transformers_loading import quiet_transformers
 from mindspeed_reward.engine.devices.base import Device
-from mindspeed_reward.engine.image_inputs import ImageProcessor
 from mindspeed_reward.engine.interface import Request, Task
 from mindspeed_reward.engine.networks.pretrained.model import PretrainedModel
 from mindspeed_reward.engine.networks.pretrained.padded import PaddedNetwork
@@ -21,6 +20,7 @@ from mindspeed_reward.engine.probe import disagreement, probe_requests
 from mindspeed_reward.engine.scheduler import Scheduler
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import first_line
+from mindspeed_reward.tokens.image_inputs import ImageProcessor
 
 logger = logging.getLogger(__name__)
 

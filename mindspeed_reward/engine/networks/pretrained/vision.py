@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mindspeed_reward.engine.image_inputs import TOKEN_TYPES
 from mindspeed_reward.engine.interface import Image, Request
+from mindspeed_reward.tokens.image_inputs import TOKEN_TYPES
 
 _REMEMBERED = 16
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mindspeed_reward.rows.plain_json import json_safe
-from mindspeed_reward.scorers.common.references import describe_error
+from mindspeed_reward.runtime.references import describe_error
 from mindspeed_reward.types import Score
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from mindspeed_reward.scorers.common.hedges import OR, side_by_side
+from mindspeed_reward.scorers.answers.hedges import OR, side_by_side
 
 # What a trainer leaves in when it decodes without skipping special tokens.
 SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]{1,30}[|｜]>|</s>|<(?:eos|pad|end_of_turn|turn\|)>")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspeed_reward.engine.transcripts import Transcripts
+from mindspeed_reward.tokens.transcripts import Transcripts
 from tests.chat_templates import ids_of, rendered, tokenizer_for
 
 QUESTION = [{"role": "user", "content": "Why?"}]

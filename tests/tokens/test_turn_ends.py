@@ -5,9 +5,9 @@ import json
 import pytest
 
 from mindspeed_reward import Pipeline
-from mindspeed_reward.engine.encoding import Encoder, EncodingError
-from mindspeed_reward.engine.turn_ends import trained_turn_end
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.encoding import Encoder, EncodingError
+from mindspeed_reward.tokens.turn_ends import trained_turn_end
 from tests.chat_templates import ids_of, rendered, tokenizer_for
 from tests.tiny_models import reference_scores, save_tiny_model
 

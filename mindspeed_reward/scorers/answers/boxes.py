@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from mindspeed_reward.scorers.common.hedges import side_by_side
+from mindspeed_reward.scorers.answers.hedges import side_by_side
 
 # No real answer is longer, and a parser's time grows fast with length.
 LONGEST_ANSWER = 2000

@@ -14,20 +14,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_reward.engine.checkpoints.hub import VOCABULARY_FILES, folder_with, has_tokenizer
-from mindspeed_reward.engine.dropped_text import count_dropped
 from mindspeed_reward.engine.interface import Image, Tokens
-from mindspeed_reward.engine.long_texts import count_tokens, in_batches, start_of_ending
 from mindspeed_reward.engine.packing.tree import common_length
-from mindspeed_reward.engine.templating import ChatTemplate, transcript
-from mindspeed_reward.engine.turn_cuts import TurnCuts
-from mindspeed_reward.engine.turn_ends import ForeignTemplateError, TurnEnd, TurnEnds
 from mindspeed_reward.errors import InputError, ModelError
 from mindspeed_reward.messages import has_media
 from mindspeed_reward.rows.media import with_images
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.dropped_text import count_dropped
+from mindspeed_reward.tokens.long_texts import count_tokens, in_batches, start_of_ending
+from mindspeed_reward.tokens.templating import ChatTemplate, transcript
+from mindspeed_reward.tokens.turn_cuts import TurnCuts
+from mindspeed_reward.tokens.turn_ends import ForeignTemplateError, TurnEnd, TurnEnds
 
 if TYPE_CHECKING:
-    from mindspeed_reward.engine.image_inputs import ImageProcessor, Prepared
+    from mindspeed_reward.tokens.image_inputs import ImageProcessor, Prepared
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
-from mindspeed_reward.engine.turn_ends import MARK, TurnMarks
 from mindspeed_reward.messages import THINK_CLOSE, THINK_OPEN, Content, Message
+from mindspeed_reward.tokens.turn_ends import MARK, TurnMarks
 
 Tools = list[dict[str, Any]]
 

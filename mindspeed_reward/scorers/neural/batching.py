@@ -9,13 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from mindspeed_reward.engine.encoding import Encoded, EncodingError
 from mindspeed_reward.engine.packing.tree import common_length
 from mindspeed_reward.errors import RankError, RewardError
 from mindspeed_reward.rows.groups import assemble_groups
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled
 from mindspeed_reward.runtime.threads import Threads
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.encoding import Encoded, EncodingError
+from mindspeed_reward.types import Score
 
 # The rows' scores, and how many tokens were computed for them. It may call its second argument, from any thread,
 # once the next call can start beside it.

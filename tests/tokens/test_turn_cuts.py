@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from mindspeed_reward.engine.turn_cuts import TurnCuts
+from mindspeed_reward.tokens.turn_cuts import TurnCuts
 from tests.tiny_models import tiny_tokenizer
 
 PIECES = ["<t>", "<e>", "<t>a", "a<", "<", "t>", "a", "b", " ", "\n"]

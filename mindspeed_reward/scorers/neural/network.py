@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.batching import Batcher
 from mindspeed_reward.engine.checkpoints.hub import base_folder, locate_model
-from mindspeed_reward.engine.encoding import Encoded, Encoder, EncodingError, load_tokenizer
 from mindspeed_reward.engine.interface import Engine, Replicated, Request, Task
 from mindspeed_reward.engine.packing.sizes import call_tokens, overlapping_call_rows
 from mindspeed_reward.engine.settings import EngineSettings
-from mindspeed_reward.engine.turn_ends import TurnEnd
 from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.scorers.common.shared_engines import SharedEngine, hold_engine
+from mindspeed_reward.scorers.neural.batching import Batcher
+from mindspeed_reward.scorers.neural.shared_engines import SharedEngine, hold_engine
 from mindspeed_reward.scorers.settings import folder_or_hub_name
-from mindspeed_reward.types import Sample, Score
+from mindspeed_reward.tokens.encoding import Encoded, Encoder, EncodingError, load_tokenizer
+from mindspeed_reward.tokens.turn_ends import TurnEnd
+from mindspeed_reward.types import Score
 
 logger = logging.getLogger(__name__)
 
@@ -196,7 +197,7 @@ def _image_processor(engine: Engine) -> Any:
     folder, image_token = engine.info.processor_folder, engine.info.image_token
     if folder is None or image_token is None:
         return None
-    from mindspeed_reward.engine.image_inputs import ImageProcessor
+    from mindspeed_reward.tokens.image_inputs import ImageProcessor
 
     return ImageProcessor(Path(folder), image_token)
 

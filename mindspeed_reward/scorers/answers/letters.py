@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 from typing import NamedTuple
 
-from mindspeed_reward.scorers.common.boxes import MOST_CANDIDATES, last_boxes
-from mindspeed_reward.scorers.common.conclusion import SPECIAL_TOKEN, tagged_answers
-from mindspeed_reward.scorers.common.hedges import DENIES_LAST, DENIES_NEXT, DOUBT, OR, side_by_side
+from mindspeed_reward.scorers.answers.boxes import MOST_CANDIDATES, last_boxes
+from mindspeed_reward.scorers.answers.conclusion import SPECIAL_TOKEN, tagged_answers
+from mindspeed_reward.scorers.answers.hedges import DENIES_LAST, DENIES_NEXT, DOUBT, OR, side_by_side
 
 _WINDOW = 20_000
 _LONGEST_STATEMENT = 600

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from mindspeed_reward.engine.encoding import Encoder, EncodingError, load_tokenizer
-from mindspeed_reward.types import Sample
+from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.encoding import Encoder, EncodingError, load_tokenizer
 from tests.engine.samples import EXCHANGES, ids, text
 from tests.tiny_models import BOS, CHAT_TEMPLATE, EOS, chat_tokens, tiny_tokenizer
 

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspeed_reward.engine.batching import take_groups
 from mindspeed_reward.engine.interface import EngineInfo, EngineResult
 from mindspeed_reward.engine.launch import opening
 from mindspeed_reward.errors import RankError, RewardError
 from mindspeed_reward.runtime.cancellation import raise_if_cancelled
 from mindspeed_reward.scorers.model import ModelScorer, ModelSettings
+from mindspeed_reward.scorers.neural.batching import take_groups
 from tests.engine.samples import WAIT, ids, text
 from tests.scorers.held import runner_of
 

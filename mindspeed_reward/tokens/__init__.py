@@ -1,0 +1,1 @@
+"""Text and tokens, both ways: tokenizers, chat templates, encoding and parsing."""
