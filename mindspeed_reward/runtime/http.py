@@ -1,4 +1,4 @@
-"""Calling a JSON endpoint from an event loop: a limit on calls at once, retries and time-outs."""
+"""Calling an HTTP endpoint from an event loop, with retries, time-outs and limits on calls and on replies."""
 
 import asyncio
 import ipaddress
@@ -9,7 +9,7 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from functools import partial
@@ -33,6 +33,7 @@ RETRIES_WHILE_AWAY, RETRIES_OTHERWISE = 12, 4
 CALLS_UNTIL_DOWN = 100
 SECONDS_UNTIL_DOWN = 180.0
 _SECONDS_UNTIL_WARNING = 5.0
+_QUOTED_BYTES = 2**16
 
 # Our own, so that a retry draws nothing from the host's seeded generator.
 _jitter = random.Random()
@@ -65,20 +66,43 @@ def read_secret(variable: str | None, default: str) -> str | None:
 
 
 class Endpoint:
+    """One route of a server, which takes JSON."""
+
     def __init__(
-        self, url: str, path: str, settings: EndpointSettings, secret: str | None, timeout: float | None
+        self,
+        url: str,
+        path: str,
+        settings: EndpointSettings,
+        secret: str | None,
+        timeout: float | None,
+        max_reply_mb: int,
+        decoders: Mapping[str, Callable[[bytes], Any]] | None = None,
     ) -> None:
-        """`path` is added to `url`, unless the user wrote it there. `timeout` covers a call's attempts together."""
+        """`path` is added to `url`, unless the user wrote it there. `timeout` covers a call's attempts together.
+
+        `decoders` read the media types that we prefer to JSON. Each raises ValueError for a damaged reply.
+        """
         try:
             base = httpx.URL(url)
             self._url = base.copy_with(path=base.path.rstrip("/").removesuffix(path) + path)
         except (httpx.InvalidURL, ValueError) as error:
             raise ConfigError(f"its URL cannot be used: {error}") from None
         self._shown_url = self._url.copy_with(query=None)  # some servers take their key there
-        self._settings, self._secret, self._timeout = settings, secret, timeout
+        self._settings = settings
+        self._secret = secret
+        self._timeout = timeout
+        self._max_reply_mb = max_reply_mb
+        self._decoders = dict(decoders or {})
+        headers = {
+            "Content-Type": "application/json",
+            "Accept": ", ".join([*self._decoders, "application/json"]),
+            "Accept-Encoding": "identity",  # one compressed chunk could pass the reply's limit many times over
+        }
+        if secret:
+            headers["Authorization"] = f"Bearer {secret}"
         self._new_client = partial(
             httpx.AsyncClient,
-            headers={"Content-Type": "application/json", **({"Authorization": f"Bearer {secret}"} if secret else {})},
+            headers=headers,
             timeout=None,
             verify=httpx.create_ssl_context(),
             trust_env=not _is_loopback(self._url.host),  # a proxy cannot reach this machine's loopback
@@ -164,13 +188,15 @@ class Endpoint:
         return seconds
 
     def _note_return(self) -> None:
-        self._calls_down, self._away_since, self._gave_up, self._warned = 0, None, False, False
+        self._calls_down = 0
+        self._away_since = None
+        self._gave_up = self._warned = False
 
     async def _post(self, body: Any) -> Any:
         client = self._idle_clients.pop() if self._idle_clients else self._new_client()
         limit = self._settings.request_timeout
         try:
-            response = await asyncio.wait_for(client.post(self._url, content=json.dumps(body)), limit)
+            response, content = await asyncio.wait_for(self._exchange(client, body), limit)
         except asyncio.TimeoutError:
             raise RetryableError(f"{self._shown_url} did not answer within {limit:g} s", down=True) from None
         except (httpx.HTTPError, OSError) as error:
@@ -183,14 +209,28 @@ class Endpoint:
         if not down:
             self._calls_down = 0
         if not response.is_success:
-            message = f"{self._shown_url} answered {status}: {self.quote(response.text) or response.reason_phrase}"
-            if status >= 500 or status in (408, 409, 425, 429):
+            message = f"{self._shown_url} answered {status}: {self._quote_start(content) or response.reason_phrase}"
+            may_pass = status >= 500 or status in (408, 409, 425, 429)
+            if may_pass and response.headers.get("x-should-retry") != "false":  # as OpenAI says of a spent quota
                 raise RetryableError(message, down=down, passing=True, retry_after=retry_after)
             raise CallError(message, status)
+        decode = self._decoders.get(response.headers.get("content-type", ""), json.loads)
         try:
-            return response.json()
+            return decode(content)
         except (ValueError, RecursionError):
-            raise RetryableError(f"{self._shown_url} answered {self.quote(response.text)!r}, not JSON") from None
+            raise RetryableError(f"{self._shown_url} answered {self._quote_start(content)!r}, not JSON") from None
+
+    async def _exchange(self, client: httpx.AsyncClient, body: Any) -> tuple[httpx.Response, bytes]:
+        content = bytearray()
+        async with client.stream("POST", self._url, content=json.dumps(body)) as response:
+            async for chunk in response.aiter_bytes():
+                content += chunk
+                if len(content) > self._max_reply_mb * 2**20:
+                    raise CallError(f"the reply from {self._shown_url} is over {self._max_reply_mb:,} MB")
+        return response, bytes(content)
+
+    def _quote_start(self, content: bytes) -> str:
+        return self.quote(content[:_QUOTED_BYTES].decode(errors="replace"))
 
 
 def _retry_after(response: httpx.Response) -> float:

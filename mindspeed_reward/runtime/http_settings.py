@@ -31,8 +31,11 @@ VariableName = Annotated[str, AfterValidator(_check_variable)]
 
 
 class EndpointSettings(Settings):
+    """The keys of every scorer that calls a server."""
+
+    # The most calls in flight at once.
     concurrency: int = Field(default=32, ge=1, le=4096)
-    # None suits the fault: a few minutes' worth for a server that is busy or away, and fewer for the rest.
+    # How often a failed call is tried again. By default that is 12 times if the server is busy or away, and else 4.
     retries: int | None = Field(default=None, ge=0, le=100)
     # Seconds before the first retry. Each later wait is twice as long.
     backoff: Number = Field(default=0.5, ge=0)

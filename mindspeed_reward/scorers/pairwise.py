@@ -1,12 +1,13 @@
 """A response's share of wins in its group, by a judge that sees each pair in both orders."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import combinations
+from itertools import permutations
 from statistics import fmean
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
+import numpy as np
 from pydantic import model_validator
 
 from mindspeed_reward.errors import InputError
@@ -21,6 +22,7 @@ from mindspeed_reward.types import Score
 logger = logging.getLogger(__name__)
 
 _DEFAULT_RUBRIC = "The better response does what the prompt asks, correctly. Length and order count for nothing."
+_QUESTIONS_AT_ONCE = 4096  # of one group
 _WHICH = "Which response is better?\nA. response_a\nB. response_b\n"
 
 
@@ -28,7 +30,7 @@ class PairwiseSettings(JudgingSettings):
     responses = ("response_a", "response_b")
 
     type: str = "pairwise"
-    # `ring` compares each response with its two neighbours only.
+    # Which responses of a group are compared. `ring` compares each with its two neighbours only.
     pairs: Literal["all", "ring"] = "all"
 
     @property
@@ -43,15 +45,9 @@ class PairwiseSettings(JudgingSettings):
         return self
 
 
-class _Match(NamedTuple):
-    """One response's comparison with another."""
-
-    opponent: Sample
-    as_first: Score
-    as_second: Score
-
-
 class PairwiseScorer(JudgingScorer):
+    """The `pairwise` scorer."""
+
     Settings: TypeAlias = PairwiseSettings
 
     def __init__(self, settings: PairwiseSettings) -> None:
@@ -69,18 +65,16 @@ class PairwiseScorer(JudgingScorer):
         if len(samples) == 1 and shown:
             self._tell_of_lone_response(samples[0])
             return [Score()]
-        pairs = _pairs(shown, self.settings.pairs)
-        # Sorted, so that the questions that begin with the same response go together.
-        orders = sorted([*pairs, *((second, first) for first, second in pairs)])
-        answers = await run_together(self._ask([samples[first], samples[second]]) for first, second in orders)
-        verdicts = dict(zip(orders, answers, strict=True))
-        matches: list[list[_Match]] = [[] for _ in samples]
-        for own, other in orders:
-            matches[own].append(_Match(samples[other], verdicts[own, other], verdicts[other, own]))
-        return [refused.get(place) or _share_of_wins(own) for place, own in enumerate(matches)]
+        results = _Results(samples)
+        orders = _orders(shown, self.settings.pairs)
 
-    async def _ask(self, pair: list[Sample]) -> Score:
-        return await self._judge.ask(partial(self._form.fill, pair), pair)
+        async def ask_in_turn() -> None:
+            for first, second in orders:
+                pair = [samples[first], samples[second]]
+                results.add(first, second, await self._judge.ask(partial(self._form.fill, pair), pair))
+
+        await run_together(ask_in_turn() for _ in range(min(len(shown) * (len(shown) - 1), _QUESTIONS_AT_ONCE)))
+        return [refused.get(place) or results.score(place) for place in range(len(samples))]
 
     def _refusal(self, sample: Sample) -> Score | None:
         """A row that cannot be shown fails alone, and the others are compared without it."""
@@ -98,28 +92,46 @@ class PairwiseScorer(JudgingScorer):
             logger.warning("Row %r is alone in its group. `pairwise` does not apply to such rows.", sample.id)
 
 
-def _pairs(places: list[int], kind: str) -> list[tuple[int, int]]:
-    if kind == "ring" and len(places) > 3:
-        return list(zip(places, [*places[1:], places[0]], strict=True))
-    return list(combinations(places, 2))
+def _orders(places: list[int], pairs: str) -> Iterator[tuple[int, int]]:
+    """Each pair in both orders. Questions that begin with the same response go together, to share their start."""
+    if pairs == "all" or len(places) <= 3:
+        return permutations(places, 2)
+    neighbours = list(zip(places, [*places[1:], places[0]], strict=True))
+    return iter(sorted([*neighbours, *((second, first) for first, second in neighbours)]))
 
 
-def _share_of_wins(matches: list[_Match]) -> Score:
-    if not matches:
-        return Score(error="no other response of its group can be shown to the judge")
-    shares = []
-    for opponent, as_first, as_second in matches:
-        if as_first.value is None or as_second.value is None:
-            cause = as_first.error or as_second.error
-            return Score(error=f"the comparison with row {opponent.id!r} has no verdict: {cause}")
-        shares.append((as_first.value, 1 - as_second.value))
-    extras = {
-        "comparisons": len(matches),
-        "disagreement": fmean(_outcome(first) != _outcome(second) for first, second in shares),
-        **least_sure(verdict for match in matches for verdict in (match.as_first, match.as_second)),
-    }
-    return Score(fmean(share for both in shares for share in both), extras=extras)
+class _Results:
+    """A group's comparisons, kept as one number each, so that a large group takes little memory."""
 
+    def __init__(self, samples: list[Sample]) -> None:
+        self._samples = samples
+        # [first, second] is the first response's share of the win, or NaN where the two did not meet.
+        self._shares = np.full((len(samples), len(samples)), np.nan)
+        self._errors: dict[int, str] = {}
+        self._least_sure = [Score()] * len(samples)
 
-def _outcome(share: float) -> int:
-    return (share > 0.5) - (share < 0.5)
+    def add(self, first: int, second: int, verdict: Score) -> None:
+        for own, other in ((first, second), (second, first)):
+            if verdict.value is None:
+                cause = f"the comparison with row {self._samples[other].id!r} has no verdict: {verdict.error}"
+                self._errors.setdefault(own, cause)
+            self._least_sure[own] = Score(extras=least_sure([self._least_sure[own], verdict]))
+        if verdict.value is not None:
+            self._shares[first, second] = verdict.value
+
+    def score(self, place: int) -> Score:
+        if place in self._errors:
+            return Score(error=self._errors[place])
+        opponents = ~np.isnan(self._shares[place])
+        if not opponents.any():
+            return Score(error="no other response of its group can be shown to the judge")
+        as_first = self._shares[place, opponents]
+        as_second = 1 - self._shares[opponents, place]
+        shares = [*as_first, *as_second]
+        extras = {
+            "comparisons": len(as_first),
+            "disagreement": float(np.mean(np.sign(as_first - 0.5) != np.sign(as_second - 0.5))),
+            **self._least_sure[place].extras,
+        }
+        reason = f"It won {sum(shares):.3g} of {len(shares)} comparisons, as each pair is shown in both orders."
+        return Score(fmean(shares), extras=extras, reason=reason)

@@ -45,7 +45,7 @@ class RemoteScorer(Scorer):
     def __init__(self, settings: RemoteSettings) -> None:
         super().__init__(settings)
         token = read_secret(settings.token_env, "MINDSPEED_REWARD_TOKEN")
-        self._endpoint = Endpoint(settings.url, "/v1/score", settings, token, settings.timeout)
+        self._endpoint = Endpoint(settings.url, "/v1/score", settings, token, settings.timeout, 1024)
 
     async def score_batch(self, samples: list[Sample]) -> list[Score]:
         batches = _batches(samples, self.settings.batch_size)

@@ -81,7 +81,6 @@ FAULTS = {
     "does not end with a verdict of its own: 'Fine.'": completion("Fine."),
     "finish_reason is 'abort'": completion("Score: 1", "abort"),
     "finish_reason is 'content_filter'": completion("Score: 1", "content_filter"),
-    "finish_reason is 'none'": completion("Score: 1", None),
     "cut off": completion("Score: 1", "length"),
 }
 
@@ -223,6 +222,45 @@ def test_a_judge_that_never_finishes_is_given_up(settings, budgets):
     result, requests = rate(completion("Hm", "length"), **settings)
     assert [request.body["max_tokens"] for request in requests] == budgets
     assert "Raise `max_tokens`" in result.errors["a"]
+
+
+def test_openai_s_refusal_of_a_spent_budget_gets_more_room():
+    message = "Could not finish the message because max_tokens or model output limit was reached."
+    spent = Reply({"error": {"message": message}}, 400)
+    result, requests = rate(spent, GOOD)
+    assert (result.reward, [request.body["max_tokens"] for request in requests]) == (0.8, [1024, 4096])
+    assert "Raise `max_tokens`" in rate(spent)[0].errors["a"]
+
+
+@pytest.mark.parametrize(("context", "needed"), [(16384, 6000), (4096, 2000)])
+def test_a_budget_that_outgrows_the_context_takes_what_is_left(context, needed):
+    def answer(request):
+        room = context - 200
+        budget = request.body.get("max_tokens", room)
+        if budget > room:
+            return Reply(f"This model's maximum context length is {context} tokens.", 400)
+        return GOOD if budget >= needed else completion("Hm", "length")
+
+    with stub_server(answer) as server, judge(server.url) as rewards:
+        assert rewards.score([ROW])[0].reward == 0.8
+
+
+def test_a_reply_with_no_finish_reason_counts_unless_it_used_its_whole_budget():
+    assert rate(completion("Score: 8", None))[0].reward == 0.8
+    cut = Reply({**completion("Score: 1", None).body, "usage": {"completion_tokens": 1024}})
+    assert rate(cut, GOOD)[0].reward == 0.8
+
+
+def test_a_server_that_says_not_to_retry_is_asked_once():
+    result, requests = rate(Reply("no quota", 429, {"x-should-retry": "false"}))
+    assert (result.status, len(requests)) == ("failed", 1)
+
+
+def test_a_reply_past_the_size_limit_fails_without_being_read_to_its_end():
+    endless = Reply("x" * 9 * 2**20, headers={"Content-Length": 600 * 2**20})
+    result, requests = rate(endless)
+    assert "is over 8 MB" in result.errors["a"]
+    assert len(requests) == 1
 
 
 def test_a_row_that_is_too_long_does_not_pass_for_a_refused_field():

@@ -1,7 +1,10 @@
+import asyncio
 import re
 
 import pytest
 
+from mindspeed_reward import Score
+from mindspeed_reward.scorers.judge.server import ServerJudge
 from tests.scorers.stub_server import Reply, completion, stub_server
 from tests.scorers.test_judge import judge, with_logprobs
 
@@ -76,3 +79,17 @@ def test_episodes_that_part_ways_are_each_shown_with_their_own_turns():
     _, requests = compare(lambda _: completion("A"), [run("Rome"), run("Oslo")], concurrency=1)
     assert "<prompt>\nBook it.\n</prompt>" in requests[0].question
     assert [(text.count("Rome"), text.count("Oslo")) for text in pair_in(requests[0])] == [(3, 0), (0, 3)]
+
+
+def test_a_large_group_holds_a_bounded_number_of_questions(monkeypatch):
+    tasks = []
+
+    async def larger_wins(self, write, about):
+        if len(tasks) < 10:
+            tasks.append(len(asyncio.all_tasks()))
+        return Score(float(int(about[0].response) > int(about[1].response)))
+
+    monkeypatch.setattr(ServerJudge, "ask", larger_wins)
+    results, _ = compare(None, group(*map(str, range(150))))
+    assert [result.reward for result in results] == pytest.approx([rank / 149 for rank in range(150)])
+    assert max(tasks) < 5000  # of 22,350 questions

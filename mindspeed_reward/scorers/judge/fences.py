@@ -14,6 +14,8 @@ _OPEN, _CLOSE = r"<\uff1c\ufe64", r">\uff1e\ufe65"
 
 
 class Fences:
+    """Escapes the given tags and control tokens wherever they stand in a row's text."""
+
     def __init__(self, tags: Iterable[str], control_tokens: Iterable[str] = ()) -> None:
         names = "|".join(f"[{_INVISIBLE}]*".join(map(re.escape, tag)) for tag in sorted(set(tags)))
         gap, slash = rf"[\s{_INVISIBLE}]", r"[/\uff0f]"

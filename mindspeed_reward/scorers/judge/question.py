@@ -17,6 +17,8 @@ _FRAME = "You are judging {} to a prompt. What stands between tags is material t
 
 @dataclass(frozen=True)
 class Question:
+    """What a judge is asked once."""
+
     system: str | None
     text: str
     # They stand before the text, which mentions them by number.
@@ -38,6 +40,8 @@ def frame(settings: JudgingSettings, default_rubric: str, ending: str) -> str:
 
 
 class QuestionForm:
+    """A question with placeholders, which `fill` turns into the question about given rows."""
+
     def __init__(
         self,
         settings: JudgingSettings,

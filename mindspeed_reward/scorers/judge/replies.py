@@ -18,6 +18,7 @@ _FORMS = {
     "brackets": (r"\[\[([^\[\]]+)\]\][.。]?$", r"\[\[\s*@"),
     "tag": (rf"<{_LABEL}>([^<>]+)</{_LABEL}>$", rf"<{_LABEL}>\s*@"),
     "box": (r"\\boxed\{([^{}]+)\}[$.。]*$", r"\\boxed\{\s*@"),
+    "result": (r"\[RESULT\]\s*\(?([^\[\]()]+?)\)?[.。]?$", r"\[RESULT\]\s*\(?@"),  # Prometheus's
     "label": (rf"{_LABEL}\s*[:：]\s*([^:：]+)$", rf"{_LABEL}\s*[:：]\s*[\"'`]?@"),
     "line": (r"^(.+)$", r"^[ \t\"'`]*@(?:/\d+)?[ \t\"'`.。]*$"),
     "json": (None, rf'"{_JSON_KEY}"\s*:\s*"?@'),
@@ -28,6 +29,8 @@ _DECORATION = re.compile(
     r"(?:[\s#$\"'`“「-]|\b(?:final|overall|total|my|rating:|score:|verdict:)|最终)*\Z", re.IGNORECASE
 )
 _QUOTATION_MARKS = {'"': '"', "'": "'", "`": "`", "“": "”", "‘": "’", "「": "」", "«": "»"}
+_BOX = re.compile(r"<\|begin_of_box\|>([^<\n]{0,200})<\|end_of_box\|>")
+_LABELLED_BOX = re.compile(rf"({_LABEL}\s*[:：]\s*|^){_BOX.pattern}", re.IGNORECASE | re.MULTILINE)
 _LONGER_NUMBER = re.compile(r"\d\.?\d")
 # In characters.
 _NEARBY, _COPIED_BEFORE, _COPIED_AFTER = 200, 8, 2
@@ -41,6 +44,8 @@ class _Mention(NamedTuple):
 
 
 class ReplyReader:
+    """Reads the verdict at the end of a judge's reply."""
+
     def __init__(self, verdicts: Verdicts, pattern: str | None = None) -> None:
         self._verdicts = verdicts
         self._has_pattern = pattern is not None
@@ -54,10 +59,10 @@ class ReplyReader:
             }
 
     def read(self, text: str, material: str = "") -> Score | None:
-        """`material` is what the judge was shown of the row."""
+        """The verdict, or None if there is none of the judge's own. `material` is what it was shown of the row."""
         text, material = text.rstrip(), html.unescape(material)
         if not self._has_pattern:
-            text, material = text.replace("*", "").rstrip(), material.replace("*", "")
+            text, material = _without_emphasis(text).rstrip(), _without_emphasis(material)
         start = text.rfind(THINK_CLOSE) + len(THINK_CLOSE) if THINK_CLOSE in text else 0
         if text[start:].lstrip().startswith(THINK_OPEN):
             return None
@@ -125,6 +130,12 @@ class ReplyReader:
     def _score(self, verdict: str) -> Score | None:
         as_word = {"true": "yes", "false": "no"}.get(verdict.lower(), verdict)
         return self._verdicts.score(verdict) or self._verdicts.score(as_word)
+
+
+def _without_emphasis(text: str) -> str:
+    """The text without Markdown's stars, and with GLM's box around an answer written as the judge's other forms."""
+    text = _LABELLED_BOX.sub(r"\1\2", text.replace("*", ""))
+    return _BOX.sub(r"[[\1]]", text)
 
 
 def _lead(text: str, start: int, end: int) -> str:

@@ -21,6 +21,8 @@ _YES_OR_NO = "Answer Yes or No: does the response meet the criterion?"
 
 
 class JudgeScorer(JudgingScorer):
+    """The `judge` scorer."""
+
     Settings: TypeAlias = JudgeSettings
 
     def __init__(self, settings: JudgeSettings) -> None:
@@ -53,11 +55,14 @@ class JudgeScorer(JudgingScorer):
         if None in met:
             place = met.index(None)
             return Score(error=f"criterion {place + 1} has no verdict: {verdicts[place].error}", extras=extras)
-        return Score(share_of_points(criteria, [share or 0.0 for share in met]), extras=extras)
+        shares = [share or 0.0 for share in met]
+        listed = ", ".join(f"{share:.2g} of {one.points:g}" for one, share in zip(criteria, shares, strict=True))
+        reason = f"The share met of each criterion's points is {listed}."
+        return Score(share_of_points(criteria, shares), extras=extras, reason=reason)
 
 
 def question_forms(settings: JudgeSettings, control_tokens: Sequence[str] = ()) -> list[QuestionForm]:
-    """One for each criterion in the config, or else one."""
+    """The questions that a row is asked: one for each criterion in the config, or else a single one."""
     form = partial(QuestionForm, settings, _template(settings), control_tokens)
     if isinstance(settings.criteria, list):
         return [form(fixed={"criterion": one.criterion}) for one in settings.criteria]

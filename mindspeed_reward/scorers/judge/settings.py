@@ -27,24 +27,29 @@ class JudgingSettings(NetworkSettings, EndpointSettings):
     # The placeholders of what is judged.
     responses: ClassVar[tuple[str, ...]] = ("response",)
 
-    # None runs `model` on our own engine.
+    # The address of a server with OpenAI's API, such as http://127.0.0.1:8000/v1. Without it, `model` is loaded here.
     base_url: Url | None = None
+    # The judge's name on the server, or else its hub name or folder.
     model: str = Field(min_length=1)
-    # None is OPENAI_API_KEY, which may be unset.
+    # The environment variable that holds the server's key. By default it is OPENAI_API_KEY, which may be unset.
     api_key_env: VariableName | None = None
+    # A system message for the judge.
     system: str | None = None
-    # What to judge by, placed in our own template.
+    # What to judge by. It is placed in our own template.
     rubric: str | None = None
-    # The whole message instead, with {{ prompt }}, {{ response }} and {{ column }}.
+    # The whole message, in place of `rubric`, with {{ prompt }}, {{ response }} and {{ column }}.
     template: str | None = None
+    # Whether the verdict is read from the reply's text, or from the probabilities of its first token.
     verdict: Literal["text", "probabilities"] = "text"
     # A regular expression whose one group is the verdict, for a judge that was trained to a format of its own.
     verdict_pattern: str | None = None
-    # Words instead of a scale, each with its score.
+    # The words that the judge may answer in place of a scale, each with its score.
     choices: dict[str, Number] | None = None
+    # The most tokens in a reply. If you do not set it, a reply that is cut off is asked for with more room.
     max_tokens: int = Field(default=1024, ge=1)
+    # The judge's sampling temperature.
     temperature: Number = Field(default=0, ge=0)
-    # Added to each request, over our own fields. A null removes one of ours.
+    # Fields to add to each request, over our own. A null removes one of ours.
     extra_body: dict[str, JsonValue] = Field(default_factory=dict)
 
     @property
@@ -127,9 +132,9 @@ class JudgingSettings(NetworkSettings, EndpointSettings):
 
 class JudgeSettings(JudgingSettings):
     type: str = "judge"
-    # None is 0 to 10 for text, and 0 to 9 for probabilities, where a verdict must be one token.
+    # The lowest and the highest rating. By default they are 0 and 10 for text, and 0 and 9 for probabilities.
     scale: tuple[int, int] | None = None
-    # Each is judged alone. Text is the name of a column that holds them.
+    # A list of criteria, each of which is judged alone, or the name of a column that holds such a list.
     criteria: list[Criterion] | str | None = None
 
     @property

@@ -13,6 +13,8 @@ _NUMBER = re.compile(r"(-?\d+(?:\.\d+)?)(?:\s*(?:/|out of)\s*(\d+))?")
 
 
 class Verdicts:
+    """A scale of numbers, or a set of words."""
+
     def __init__(self, allowed: Mapping[str, float] | tuple[int, int]) -> None:
         """Words with their scores, or the ends of a scale."""
         if isinstance(allowed, Mapping):
@@ -58,7 +60,8 @@ class Verdicts:
                 error=f"the verdicts have {total:.1%} of the probability of the judge's first token, and need "
                 f"{MIN_VERDICT_PROBABILITY:.0%}; {advice}"
             )
-        return Score(weighted / total, extras={"verdict_probability": total})
+        reason = f"This is the mean of the judge's verdicts, by their probabilities, which add up to {total:.1%}."
+        return Score(weighted / total, extras={"verdict_probability": total}, reason=reason)
 
 
 def _bare(verdict: str) -> str:
