@@ -1,6 +1,5 @@
 """A reward model: its head's output at the last token."""
 
-import logging
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from mindspeed_reward.tokens.encoding import Encoded
 from mindspeed_reward.tokens.turn_ends import TurnEnd, trained_turn_end
 from mindspeed_reward.types import Score
 
-logger = logging.getLogger(__name__)
+_CLASSIFIERS = ("ForSequenceClassification", "Qwen2ForRewardModel")
 
 
 class ModelSettings(NetworkSettings):
@@ -27,9 +26,9 @@ class ModelSettings(NetworkSettings):
     output: int | list[float] | None = None
     # In a RewardWorker: whether the policy's tokens are decoded and put under this model's own template.
     retokenize: Literal["auto", "always", "never"] = "auto"
-    # A head that transformers trained with the end token as its pad id was read at the last token that is not one.
-    read: Literal["last", "last_not_pad"] = "last"
-    # Whether to apply the `mean` and `std` that OpenRLHF saved; None follows config.json.
+    # The token at which the head is read. `auto` is `last_not_pad` for a transformers classifier, and else `last`.
+    read: Literal["auto", "last", "last_not_pad"] = "auto"
+    # Whether to apply the `mean` and `std` that OpenRLHF saved. By default, config.json says.
     normalize_reward: bool | None = None
     # Where the last turn ends, and so where the head is read.
     turn_end: Literal["auto", "template", "end_token", "as_given"] = "auto"
@@ -42,6 +41,8 @@ class ModelSettings(NetworkSettings):
 
 
 class ModelScorer(NetworkScorer):
+    """The `model` scorer."""
+
     Settings: TypeAlias = ModelSettings
     task = Task.REWARD
 
@@ -53,11 +54,21 @@ class ModelScorer(NetworkScorer):
                 f"{name} is a process reward model, whose output at the last token means nothing. "
                 "Use the `steps` scorer, in a config: `type: steps`."
             )
+        own_class = own_reward_class(config)
+        if own_class and not self.settings.trust_remote_code and not _is_in_transformers(own_class, config):
+            raise ModelError(
+                f"{name} needs its own code, {own_class}, which may compute more than a plain head does. "
+                "Read that code, and set `trust_remote_code: true` with a pinned `revision`."
+            )
         self._mean, self._std = _normalisation(config, self.settings.normalize_reward, name)
-        self._pad_id = _pad_id(self.folder, config, tokenizer)
-        self._warns_of_pad = "read" not in self.settings.model_fields_set
-        if self.settings.read == "last_not_pad" and self._pad_id is None:
+        pad_id = _pad_id(self.folder, config, tokenizer)
+        if self.settings.read == "last_not_pad" and pad_id is None:
             raise ConfigError(f"`read: last_not_pad` needs a pad id, and {name} has none in its config or tokenizer.")
+        skips_pads = self.settings.read == "last_not_pad"
+        if self.settings.read == "auto":
+            reads_for_itself = own_class and self.settings.trust_remote_code
+            skips_pads = not reads_for_itself and _was_trained_before_pads(self.folder, config)
+        self._skipped_token = pad_id if skips_pads else None
 
     def _turn_end(self, tokenizer: Any) -> TurnEnd:
         return trained_turn_end(self.folder) if self.settings.turn_end == "auto" else self.settings.turn_end
@@ -65,30 +76,31 @@ class ModelScorer(NetworkScorer):
     def _prepare(self) -> None:
         labels = self._config.get("id2label") or {}
         self._weights = _output_weights(self.settings.output, self._engine.info.outputs, labels)
-        own = own_reward_class(self._config)
-        if own and not (self.settings.trust_remote_code or own.endswith("ForSequenceClassification")):
-            logger.warning(
-                "The model is scored as a plain head on the last token. Its own class, %s, may do more than that; "
-                "`trust_remote_code: true` runs it.",
-                own,
-            )
 
     def _request(self, row: Encoded) -> Request:
-        if row.tokens[-1] == self._pad_id and not self._encoder.reads_pairs:
-            if self.settings.read == "last_not_pad":
-                row = replace(row, tokens=row.tokens[: np.flatnonzero(row.tokens != self._pad_id).max(initial=0) + 1])
-            elif self._warns_of_pad:
-                self._warns_of_pad = False
-                logger.warning(
-                    "A row ends with token %d, which is also the model's pad id. It is scored at that true last token; "
-                    "transformers and TRL read an earlier one. For a head that they trained, set `read: last_not_pad`.",
-                    self._pad_id,
-                )
+        if row.tokens[-1] == self._skipped_token and not self._encoder.reads_pairs:
+            last = np.flatnonzero(row.tokens != self._skipped_token).max(initial=0)
+            row = replace(row, tokens=row.tokens[: last + 1])
         return super()._request(row)
 
     def _score(self, row: Encoded, outputs: NDArray[np.float32]) -> Score:
         extras = {"outputs": outputs.tolist()} if len(outputs) > 1 else {}
-        return Score((float(outputs @ self._weights) - self._mean) / self._std, extras=extras)
+        reason = f"This is the reward model's output after reading {len(row.tokens):,} tokens."
+        return Score((float(outputs @ self._weights) - self._mean) / self._std, extras=extras, reason=reason)
+
+
+def _is_in_transformers(own_class: str, config: dict[str, Any]) -> bool:
+    """Whether the folder's class is a family's stock classifier, shipped before transformers had it, as Phi-3's is."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as classifiers
+
+    family = config.get("model_type")
+    return own_class.rpartition("--")[2] == f"modeling_{family}.{classifiers.get(family)}"
+
+
+def _was_trained_before_pads(folder: Path | None, config: dict[str, Any]) -> bool:
+    """Whether the head is one of transformers' classifiers, which read the last token that is not the pad id."""
+    is_classifier = any(name.endswith(_CLASSIFIERS) for name in config.get("architectures") or ())
+    return is_classifier and trained_turn_end(folder) != "end_token"
 
 
 def _normalisation(config: dict[str, Any], wanted: bool | None, name: Any) -> tuple[float, float]:

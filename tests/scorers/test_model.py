@@ -57,14 +57,11 @@ def test_an_encoder_scores_pairs_as_its_card_does(tiny):
 
 
 @BOTH_ENGINES
-def test_the_true_last_token_is_read_when_it_is_the_pad_id(tiny, engine, caplog):
+def test_read_last_takes_the_true_last_token_when_it_is_the_pad_id(tiny, engine):
     folder = tiny(pad_token_id=EOS)
-    with open_scorer(folder, engine=engine) as scorer:
-        values_of(scorer, [ids([4, EOS], [5])])
-        assert "pad id" not in caplog.text
+    with open_scorer(folder, engine=engine, read="last") as scorer:
         values = values_of(scorer, SAMPLES)
     assert values == pytest.approx(reference_scores(folder, tokens_of(folder))[:, 0], abs=1e-4)
-    assert caplog.text.count("pad id") == 1
 
 
 def test_truncated_rows_are_scored_at_their_ending_counted_and_reported(tiny, caplog):

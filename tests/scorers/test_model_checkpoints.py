@@ -74,12 +74,34 @@ def test_an_encoder_in_the_format_of_old_torch(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["megatron", "transformers"])
-def test_last_not_pad_reads_where_transformers_trained_the_head(tiny, engine, caplog):
+def test_a_classifier_is_read_where_transformers_trained_its_head(tiny, engine):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(tiny(pad_token_id=EOS))
     expected = [model(torch.tensor([row])).logits.item() for row in ROWS]
-    with open_scorer(tiny(pad_token_id=EOS), read="last_not_pad", engine=engine) as scorer:
+    with open_scorer(tiny(pad_token_id=EOS), engine=engine) as scorer:
         assert values_of(scorer, SAMPLES) == pytest.approx(expected, abs=1e-4)
-    assert "pad id" not in caplog.text
+
+
+def test_openrlhfs_head_is_read_at_the_end_token_even_if_that_is_the_pad_id(tiny, tmp_path):
+    folder = shutil.copytree(tiny(pad_token_id=EOS), tmp_path / "model")
+    edit_config(folder, value_head_prefix="score")
+    with open_scorer(folder) as scorer:
+        assert values_of(scorer, SAMPLES) == pytest.approx(reference_scores(folder, ROWS)[:, 0], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "own", ["own.Squashed", "own.SquashedForSequenceClassification", "own.LlamaForSequenceClassification"]
+)
+def test_a_known_head_under_an_untrusted_class_is_refused(tiny, tmp_path, own):
+    edit_config(shutil.copytree(tiny(), tmp_path / "model"), auto_map={"AutoModelForSequenceClassification": own})
+    with pytest.raises(ModelError, match=f"{own}.*trust_remote_code"):
+        open_scorer(tmp_path / "model")
+
+
+def test_a_shipped_copy_of_transformers_own_classifier_needs_no_trust(tiny, tmp_path):
+    shipped = {"AutoModelForSequenceClassification": "modeling_llama.LlamaForSequenceClassification"}
+    edit_config(shutil.copytree(tiny(), tmp_path / "model"), auto_map=shipped)
+    with open_scorer(tmp_path / "model") as scorer:
+        assert values_of(scorer, SAMPLES) == pytest.approx(reference_scores(tiny(), ROWS)[:, 0], abs=1e-4)
 
 
 def test_chat_template_kwargs_reach_the_template(tiny, caplog):

@@ -121,13 +121,6 @@ def test_an_own_class_is_held_to_its_weights(tmp_path, change, settings, cause):
         open_scorer(tmp_path, **settings)
 
 
-def test_a_known_head_under_an_untrusted_class_is_scored_with_a_warning(tiny, tmp_path, caplog):
-    folder = shutil.copytree(tiny(), tmp_path / "model")
-    edit_config(folder, auto_map={CLASSIFIER: "modeling_own.Squashed"})
-    with open_scorer(folder, trust_remote_code=False):
-        assert "modeling_own.Squashed" in caplog.text
-
-
 def test_a_resumed_run_notices_changed_code(tmp_path):
     save("InternLM2", tmp_path)
     config = load_config({"scorers": {"a": {"type": "model", "model": str(tmp_path), "trust_remote_code": True}}})
