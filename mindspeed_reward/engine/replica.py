@@ -8,10 +8,9 @@ from mindspeed_reward.engine.checkpoints.own_class import runs_own_class
 from mindspeed_reward.engine.devices.base import Device
 from mindspeed_reward.engine.interface import Engine, Task
 from mindspeed_reward.engine.networks.base import computing_with, refusing_if_too_large
-from mindspeed_reward.engine.networks.experts.network import ExpertNetwork
 from mindspeed_reward.engine.networks.experts.replicas import ExpertReplicas
 from mindspeed_reward.engine.networks.own_class import OwnClassEngine
-from mindspeed_reward.engine.networks.tuned.network import TunedNetwork
+from mindspeed_reward.engine.networks.tuned.choice import tuned_network
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.scheduler import Scheduler
 from mindspeed_reward.engine.settings import EngineSettings
@@ -38,8 +37,7 @@ def build_replica(
 
             scheduler = Scheduler(pretrained_network(model, settings, task, device), settings, task)
         else:
-            network = ExpertNetwork if model.shape.experts else TunedNetwork
-            scheduler = Scheduler(network(model, settings, task, device, place, stage_layers), settings, task)
+            scheduler = Scheduler(tuned_network(model, settings, task, device, place, stage_layers), settings, task)
         scheduler.wake()
     return (
         scheduler

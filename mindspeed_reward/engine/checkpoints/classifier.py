@@ -9,7 +9,6 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.checkpoints.hub import ADAPTER_CONFIG
 from mindspeed_reward.engine.checkpoints.transformers_loading import (
     is_decoder,
     load_config,
@@ -18,6 +17,7 @@ from mindspeed_reward.engine.checkpoints.transformers_loading import (
 )
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.errors import ModelError
+from mindspeed_reward.model_folders import ADAPTER_CONFIG
 from mindspeed_reward.tokens.encoding import load_tokenizer
 from mindspeed_reward.tokens.image_inputs import load_processor
 

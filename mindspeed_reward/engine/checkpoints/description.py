@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mindspeed_reward.engine.checkpoints.hub import ADAPTER_CONFIG, base_folder, read_json
+from mindspeed_reward.model_folders import ADAPTER_CONFIG, base_folder, read_json
 
 # In the order in which a reward model's class is looked for.
 _AUTO_CLASSES = ("AutoModelForSequenceClassification", "AutoModelForTokenClassification", "AutoModel")

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from mindspeed_reward.engine.checkpoints.hub import ADAPTER_CONFIG, ADAPTER_FILES, read_json
 from mindspeed_reward.engine.checkpoints.tensor_files import Part, TensorFiles
 from mindspeed_reward.errors import ModelError
+from mindspeed_reward.model_folders import ADAPTER_CONFIG, ADAPTER_FILES, read_json
 
 # The stored names of what changes one weight, by role: whole, A, B, magnitude or tokens.
 Change = dict[str, str]

@@ -13,12 +13,12 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from mindspeed_reward.engine.checkpoints import heads
 from mindspeed_reward.engine.checkpoints.description import describe, own_reward_class
-from mindspeed_reward.engine.checkpoints.hub import base_folder
 from mindspeed_reward.engine.checkpoints.transformers_loading import refusing_failures
 from mindspeed_reward.engine.checkpoints.weights import StoredWeights
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ModelError
+from mindspeed_reward.model_folders import base_folder
 
 
 def runs_own_class(folder: Path, settings: EngineSettings) -> bool:

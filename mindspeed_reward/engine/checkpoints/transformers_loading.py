@@ -10,30 +10,16 @@ import torch
 import transformers
 
 from mindspeed_reward.engine.checkpoints import heads
-from mindspeed_reward.engine.checkpoints.hub import ADAPTER_CONFIG, base_folder
 from mindspeed_reward.engine.checkpoints.weights import StoredWeights
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.errors import ModelError, first_line
+from mindspeed_reward.model_folders import ADAPTER_CONFIG, base_folder, quiet_transformers
 
 _AUTO_CLASSES = {
     Task.REWARD: "AutoModelForSequenceClassification",
     Task.FEATURES: "AutoModel",
     Task.LOG_LIKELIHOOD: "AutoModelForCausalLM",
 }
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """We report on loading ourselves. The host program's settings come back afterwards."""
-    verbosity, had_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
-        if had_bars:
-            transformers.logging.enable_progress_bar()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from mindspeed_reward.engine.devices.base import Device, take_rows, upload
 from mindspeed_reward.engine.interface import EngineInfo, Request
 from mindspeed_reward.engine.packing.micro_batches import MicroBatch, Positions, pipeline_budget, plan_micro_batches
-from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
+from mindspeed_reward.engine.packing.prefix_cache import PrefixCache, Slots
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.settings import EngineSettings
@@ -110,7 +110,13 @@ class Network(ABC):
     def plan(
         self, tree: PrefixTree, budget: int, cache: PrefixCache, reads: Sequence[Positions]
     ) -> Iterable[MicroBatch]:
-        return plan_micro_batches(tree, pipeline_budget(tree, budget, self.place.layout.pp), cache, reads)
+        """Cut the tree into the micro-batches that `run` will get."""
+        budget = pipeline_budget(tree, budget, self.place.layout.pp)
+        return plan_micro_batches(tree, budget, cache, reads, self.resumable)
+
+    def resumable(self, slots: Slots) -> int:
+        """How many of a cached prefix's slots the network can go on from."""
+        return len(slots)
 
     def needs_round(self, has_work: bool) -> bool:
         """Whether to `run` once more. Replicas that share experts must all go on while any of them has work."""

@@ -1,6 +1,6 @@
 """Cutting a prefix tree into micro-batches under a token budget."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +18,8 @@ _MICRO_BATCH_OVERHEAD = 32
 _MICRO_BATCHES_PER_BUBBLE = 16
 
 Positions = NDArray[np.int64]
+# How many of a cached prefix's slots a network can go on from. Recurrent layers can only where they kept a state.
+Resumable = Callable[[Slots], int]
 _NO_READS: Positions = np.empty(0, np.int64)
 
 
@@ -60,7 +62,11 @@ def pipeline_budget(tree: PrefixTree, budget: int, stages: int) -> int:
 
 
 def plan_micro_batches(
-    tree: PrefixTree, budget: int, cache: PrefixCache, reads: Sequence[Positions] | None = None
+    tree: PrefixTree,
+    budget: int,
+    cache: PrefixCache,
+    reads: Sequence[Positions] | None = None,
+    resumable: Resumable = len,
 ) -> Iterator[MicroBatch]:
     """Micro-batches that must run in order. Only a single sequence that the cache cannot carry can exceed the budget.
 
@@ -71,8 +77,8 @@ def plan_micro_batches(
     start = 0
     while start < len(tree.order):
         place = tree.order[start]
-        yield from _lead_in(place, tree.sequences[start], int(reads[place].min()), budget, cache)
-        members = _take_members(tree, start, budget, cache, reads)
+        yield from _lead_in(place, tree.sequences[start], int(reads[place].min()), budget, cache, resumable)
+        members = _take_members(tree, start, budget, cache, reads, resumable)
         start += len(members)
         yield _assemble(members, cache)
 
@@ -83,14 +89,25 @@ def unshared_micro_batch(members: list[int], sequences: Sequence[Tokens], reads:
     return _assemble([_Member(*row, 0, NO_SLOTS) for row in rows], PrefixCache(0))
 
 
-def _lead_in(place: int, tokens: Tokens, first_read: int, budget: int, cache: PrefixCache) -> Iterator[MicroBatch]:
+def _cached_prefix(tokens: Tokens, cache: PrefixCache, resumable: Resumable) -> Slots:
+    slots = cache.find(tokens)
+    return slots[: resumable(slots)]
+
+
+def _lead_in(
+    place: int, tokens: Tokens, first_read: int, budget: int, cache: PrefixCache, resumable: Resumable
+) -> Iterator[MicroBatch]:
     """Put the start of a long sequence in the cache, a budget at a time. These micro-batches read nothing."""
-    while (end := len(cached := cache.find(tokens[:first_read])) + budget) <= min(first_read, cache.capacity):
+    while True:
+        cached = _cached_prefix(tokens[:first_read], cache, resumable)
+        end = len(cached) + budget
+        if end > min(first_read, cache.capacity):
+            return
         yield _assemble([_Member(place, tokens[:end], _NO_READS, 0, cached, end)], cache)
 
 
 def _take_members(
-    tree: PrefixTree, start: int, budget: int, cache: PrefixCache, reads: Sequence[Positions]
+    tree: PrefixTree, start: int, budget: int, cache: PrefixCache, reads: Sequence[Positions], resumable: Resumable
 ) -> list[_Member]:
     """Take what fits, then step back to the cut that wastes least: between groups, if the cache cannot bridge it."""
     members: list[_Member] = []
@@ -102,7 +119,9 @@ def _take_members(
         shared = tree.shared[rank] if members else 0
         if first_read < cached_depth:  # the cache holds no final states, so what is read must be computed
             shared = min(shared, first_read)
-        cached = cache.find(tokens[:first_read])[shared:]
+        if shared < cached_depth:  # it leaves the member before among cached tokens
+            shared = len(_cached_prefix(tokens[:shared], cache, resumable))
+        cached = _cached_prefix(tokens[:first_read], cache, resumable)[shared:]
         kept = max(tree.worth_caching(rank), shared + len(cached))
         member = _Member(place, tokens, reads[place], shared, cached, kept)
         cached_depth = member.first_computed if len(cached) else min(cached_depth, shared)

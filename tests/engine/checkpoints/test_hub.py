@@ -11,8 +11,9 @@ import pytest
 from huggingface_hub import __version__ as hub_version
 from huggingface_hub import constants, file_download
 
-from mindspeed_reward.engine.checkpoints.hub import base_folder, locate_model
+from mindspeed_reward.engine.checkpoints.hub import locate_model
 from mindspeed_reward.errors import ModelError
+from mindspeed_reward.model_folders import base_folder
 
 COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
 SMALL = {"config.json": b"{}", "tokenizer.json": b"{ }", "chat_template.jinja": b"x"}

@@ -46,13 +46,13 @@ class Vision:
                     low, high = np.searchsorted(own, [start, end])
                     if low < high:
                         rows = torch.from_numpy(own[low:high] - start + first_row).to(ids.device)
-                        embeddings[0, rows] = self._encoded(image)[low:high].to(embeddings.dtype)
+                        embeddings[0, rows] = self.encoded(image)[low:high].to(embeddings.dtype)
                 if has_grid:
-                    positions[..., first_row : first_row + end - start] = self._grid_positions(request)[..., start:end]
+                    positions[..., first_row : first_row + end - start] = self.grid_positions(request)[..., start:end]
             first_row += end - start
         return {"inputs_embeds": embeddings, "position_ids": positions}
 
-    def _encoded(self, image: Image) -> torch.Tensor:
+    def encoded(self, image: Image) -> torch.Tensor:
         features = self._features.pop(image.key, None)
         if features is None:
             encode = self._backbone.get_image_features
@@ -66,7 +66,7 @@ class Vision:
             self._features.popitem(last=False)
         return features
 
-    def _grid_positions(self, request: Request) -> torch.Tensor:
+    def grid_positions(self, request: Request) -> torch.Tensor:
         locate = self._backbone.get_rope_index
         wanted = inspect.signature(locate).parameters
         inputs = self._tensors(request.images, wanted.__contains__) | self._token_types(request)
