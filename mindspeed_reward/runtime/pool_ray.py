@@ -14,6 +14,7 @@ from ray.exceptions import ActorUnschedulableError, ObjectLostError, OutOfMemory
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from mindspeed_reward.errors import ConfigError, RewardError
+from mindspeed_reward.runtime.faults import ATTEMPTS, MachineFault, backstop_seconds
 from mindspeed_reward.runtime.pool import START_SECONDS, ProcessPool, Stopped
 from mindspeed_reward.runtime.ray_connection import ray_connection
 from mindspeed_reward.runtime.threads import MOST_WORKERS, Threads
@@ -28,12 +29,8 @@ _EMPTY_SECONDS = 60.0
 _MOST_LOSSES = 4
 
 
-class NodesLost(Exception):
-    """It fails the row, where a Stopped would be held against the response."""
-
-
 class _NodePool:
-    """The actor. It returns our errors, as Ray would wrap one that is raised in its own traceback."""
+    """The actor that holds one node's pool. It returns our errors, as Ray would wrap a raised one in a traceback."""
 
     def __init__(self, *arguments: Any) -> None:
         self._pool = ProcessPool(*arguments)
@@ -48,7 +45,7 @@ class _NodePool:
     async def run(self, request: Any, timeout: float) -> Any:
         try:
             return await self._pool.run(request, timeout)
-        except RewardError as error:
+        except (RewardError, MachineFault) as error:
             return error
 
     async def answer(self) -> None:
@@ -113,7 +110,7 @@ class RayPool:
             finally:
                 node.busy -= 1
                 self._freed.set()
-        raise NodesLost(f"{_MOST_LOSSES} nodes were lost while they ran this row. {self._last_loss}")
+        raise MachineFault(f"{_MOST_LOSSES} nodes were lost while they ran this row. {self._last_loss}")
 
     def call(self, request: Any, timeout: float) -> Any:
         """`run` for a thread that can wait, before the first `run`."""
@@ -144,13 +141,13 @@ class RayPool:
             if ray.is_initialized():
                 ray.cancel(running)
             raise
-        if isinstance(result, RewardError) or (isinstance(result, Stopped) and not result.timed_out):
+        if isinstance(result, RewardError | MachineFault) or (isinstance(result, Stopped) and not result.timed_out):
             # A node that is going down may lose the pool's process a moment before the pool.
             await asyncio.wait_for(node.actor.answer.remote(), START_SECONDS)
         return result
 
     def _longest(self, timeout: float) -> float:
-        return self._attempts * (START_SECONDS + timeout) + 30
+        return (self._attempts + ATTEMPTS) * (START_SECONDS + backstop_seconds(timeout))
 
     async def _take(self) -> _Node:
         async with self._line:
@@ -197,7 +194,7 @@ class RayPool:
             ray.kill(node.actor)
 
     def _unwrap(self, node: _Node, result: Any) -> Any:
-        if isinstance(result, RewardError):
+        if isinstance(result, RewardError | MachineFault):
             raise type(result)(f"On the Ray node {node.address}: {result}")
         return result
 

@@ -6,15 +6,18 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from functools import partial
 
 import psutil
 import pytest
 
 from mindspeed_reward.errors import RewardError
+from mindspeed_reward.runtime import pool_worker
+from mindspeed_reward.runtime.faults import MachineFault
 from mindspeed_reward.runtime.folders import TemporaryFolder
 from mindspeed_reward.runtime.loop import EventLoop
-from mindspeed_reward.runtime.pool import ProcessPool
+from mindspeed_reward.runtime.pool import ProcessPool, Stopped
 from tests.scorers.scoring import eventually, is_running, our_processes
 
 # Its handler evaluates the text that it is sent.
@@ -62,8 +65,38 @@ def ask(pool, source):
 
 def test_memory_is_capped(pool):
     assert ask(pool, "len(bytearray(50 << 20))") == 50 << 20
-    with pytest.raises(RewardError, match="MemoryError"):
-        ask(pool, "len(bytearray(200 << 20))")
+    assert ask(pool, "len(bytearray(200 << 20))") == Stopped(False, "ran out of memory")
+
+
+def test_a_worker_that_keeps_memory_is_replaced_before_it_fills_up(pool):
+    keep = "os.__dict__.setdefault('kept', []).append(bytearray(10 << 20)) or len(os.kept)"
+    assert [ask(pool, keep) for _ in range(7)] == [1, 2, 3, 1, 2, 3, 1]
+
+
+@pytest.mark.parametrize("stall", ["time.sleep(60)", "9 ** 9 ** 8"])
+def test_a_call_that_sleeps_or_computes_for_too_long_times_out(pool, stall):
+    assert pool.call(stall, 0.3).timed_out
+
+
+def test_time_without_a_core_is_not_charged(pool, loop):
+    worker = psutil.Process(ask(pool, "os.getpid()"))
+    worker.suspend()
+    future = loop.submit(pool.run("1 + 1", 0.2))
+    time.sleep(1)
+    worker.resume()
+    assert future.result() == 2
+
+
+def test_a_call_that_never_gets_a_core_is_tried_again_and_then_fails(pool, monkeypatch):
+    monkeypatch.setattr(pool_worker, "backstop_seconds", lambda _: 0.2)
+    with pytest.raises(MachineFault, match=r"4 times.*s of CPU"):
+        ask(pool, "os.kill(os.getpid(), 19)")
+
+
+def test_a_kill_is_the_machines_doing_and_a_crash_is_the_requests(pool):
+    with pytest.raises(MachineFault, match="SIGKILL"):
+        ask(pool, "os.kill(os.getpid(), 9)")
+    assert "SIGABRT" in ask(pool, "os.abort()").reason
 
 
 def test_a_process_killed_from_outside_is_replaced(pool, loop, tmp_path):

@@ -35,6 +35,8 @@ _CONTEXT: dict[str, Callable[[Sample], Any]] = {
 
 
 class Arguments(NamedTuple):
+    """The arguments of one call, and how many rows it is for."""
+
     by_position: list[Any]
     by_name: dict[str, Any]
     rows: int
@@ -76,7 +78,7 @@ class Signature:
         self.required_columns = [n for n in self.named if n in self._without_default and n not in always_given]
 
     def arguments(self, samples: Sequence[Sample]) -> Arguments:
-        """For a batch, or for its one sample."""
+        """The arguments for a batch, or for a list of one sample."""
         rows = [self._columns(sample) for sample in samples]
         prompts, responses = zip(*map(_prompt_and_response, samples), strict=True)
         if self._batch:
@@ -124,6 +126,8 @@ def _prompt_and_response(sample: Sample) -> tuple[Any, Any]:
 
 
 class RewardFunction:
+    """A user's function, loaded, with its fixed arguments."""
+
     def __init__(self, function: str | Callable[..., Any], batch: bool, fixed: Mapping[str, Any]) -> None:
         self._function = load_reference(function) if isinstance(function, str) else function
         if isinstance(function, str) and (not callable(self._function) or inspect.isclass(self._function)):

@@ -10,7 +10,8 @@ from typing import Any, Literal, NoReturn, TypeAlias
 import cloudpickle
 from pydantic import Field, field_validator
 
-from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.errors import ConfigError, RewardError
+from mindspeed_reward.runtime.faults import MachineFault
 from mindspeed_reward.runtime.pool import Stopped, open_pool
 from mindspeed_reward.runtime.prints import prints_to_stderr
 from mindspeed_reward.runtime.references import anchored, source_file
@@ -29,14 +30,15 @@ _Scores = list[Score] | Awaitable[list[Score]]
 
 class PythonSettings(Scorer.Settings):
     type: str = "python"
-    # "file.py:name", "package.module:name", or the callable itself.
+    # The reward function: "file.py:name", "package.module:name", or the callable itself.
     function: str | Callable[..., Any]
     # Fixed arguments for the function.
     kwargs: dict[str, Any] = Field(default_factory=dict)
+    # Call it once for many rows, as TRL does: `f(prompts=, completions=, **columns)` returns a list.
     batch: bool = False
-    # None is `processes` for a path, and `caller` for a callable.
+    # Where the function runs. The default is `processes` for a path, and `caller` for a callable.
     run_in: Literal["processes", "ray", "threads", "caller"] | None = None
-    # Calls at once on a machine; None is one process a core (up to 16), or 32 threads or coroutines.
+    # How many calls run at once on a machine. The default is one process a core (up to 16), or 32 threads.
     workers: int | None = Field(default=None, ge=1)
 
     @field_validator("function")
@@ -94,6 +96,8 @@ async def _only(scores: Awaitable[list[Score]]) -> Score:
 
 
 class _Processes:
+    """Runs the function in a pool of processes, here or on Ray's nodes."""
+
     def __init__(self, settings: PythonSettings) -> None:
         self._timeout = settings.timeout or _DEFAULT_TIMEOUT
         try:
@@ -107,8 +111,10 @@ class _Processes:
         try:
             # Only the processes import the user's file, which may load a model.
             self.signature: Signature = self._pool.call(None, _DEFAULT_TIMEOUT)
-        except BaseException:
+        except BaseException as error:
             self._pool.close()
+            if isinstance(error, MachineFault):
+                raise RewardError(f"{error}. It was still loading the function, which may need more memory.") from None
             raise
 
     def call(self, arguments: Arguments) -> _Scores:
@@ -132,7 +138,10 @@ class _Processes:
             return cloudpickle.dumps(arguments._replace(by_name=sendable))
 
     async def _run(self, pickled: bytes, rows: int) -> list[Score]:
-        scores = await self._pool.run((rows, pickled), self._timeout * rows)
+        try:
+            scores = await self._pool.run((rows, pickled), self._timeout * rows)
+        except MachineFault as fault:
+            return [Score(error=str(fault))] * rows
         return [Score(error=scores.reason)] * rows if isinstance(scores, Stopped) else scores
 
 
@@ -160,6 +169,8 @@ class _LeftBehind:
 
 
 class _ThisProcess:
+    """Runs the function in the caller's thread, in threads of its own, or as coroutines."""
+
     def __init__(self, settings: PythonSettings, in_caller: bool) -> None:
         with prints_to_stderr():
             self._function = RewardFunction(settings.function, settings.batch, settings.kwargs)
