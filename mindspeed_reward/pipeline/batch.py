@@ -21,10 +21,7 @@ class Batch:
         """In the caller's thread. It refuses a missing column before any work starts."""
         self._config, self._scorers, self.samples = config, scorers, samples
         self.caller = CallerThread()
-        self.rewards = [
-            Reward(sample.id, sample.index, sample.group, "skipped", None, None, dict.fromkeys(config.scorers))
-            for sample in samples
-        ]
+        self.rewards = [_unscored(config, sample) for sample in samples]
         self._scorers_left = [len(scorers)] * len(samples)
         self._chosen = {scorer.name: scorer.choose(samples) for scorer in scorers}
         # A row that a gate will keep from a scorer need not have that scorer's columns.
@@ -36,10 +33,11 @@ class Batch:
         self._callers_work = sum(scorer.calls.in_caller for scorer in scorers)
         self.needs_caller = self._callers_work > 0
 
-    async def run(self, on_row: OnRow) -> None:
+    async def run(self, on_row: OnRow) -> list[Reward]:
         self._on_row = on_row
         done = {scorer.name: asyncio.Event() for scorer in self._scorers}
         await run_together(self._run_scorer(scorer, done) for scorer in self._scorers)
+        return self.rewards
 
     async def _run_scorer(self, scorer: ConfiguredScorer, done: dict[str, asyncio.Event]) -> None:
         for name in scorer.inputs:
@@ -89,5 +87,34 @@ class Batch:
                 reward.extras = {name: reward.extras[name] for name in names if name in reward.extras}
             if len(reward.errors) > 1:
                 reward.errors = {name: reward.errors[name] for name in names if name in reward.errors}
+            if len(reward.tokens) > 1:
+                reward.tokens = {name: reward.tokens[name] for name in names if name in reward.tokens}
             total_up(self._config, reward)
             self._on_row(position, reward)
+
+
+class OneScorerBatch:
+    """One call's samples for a single scorer, as they are: no `when`, gate, `clip` or `on_error` applies."""
+
+    def __init__(self, scorer: ConfiguredScorer, samples: Sequence[Sample]) -> None:
+        self._scorer = scorer
+        self.samples = samples
+        self.caller = CallerThread()
+        self.needs_caller = scorer.calls.in_caller
+
+    async def run(self, on_row: Callable[[int, Score], None]) -> list[Score]:
+        scores = [Score()] * len(self.samples)
+
+        def deliver(places: Sequence[int], given: Sequence[Score]) -> None:
+            for place, score in zip(places, given, strict=True):
+                scores[place] = score
+                on_row(place, score)
+
+        with self._scorer.tally.timing():
+            await self._scorer.calls.run(list(self.samples), deliver, self.caller)
+        return scores
+
+
+def _unscored(config: PipelineConfig, sample: Sample) -> Reward:
+    scores: dict[str, float | None] = dict.fromkeys(config.scorers)
+    return Reward(sample.id, sample.index, sample.group, "skipped", None, scores=scores, group_key=sample.group_key)

@@ -50,7 +50,11 @@ class PipelineConfig(Settings):
         used = {name for name, own in self.scorers.items() if own.weight}
         if self.reward is not None:
             used = set(formula(self.reward).names)
-        return [name for name, kind in self.scorer_classes().items() if kind.is_check or name not in used]
+        return [
+            name
+            for name, kind in self.scorer_classes().items()
+            if kind.is_check or not (name in used or kind.is_teacher)
+        ]
 
     def needs_whole_groups(self) -> str | None:
         """Why a part of a group would get other rewards than the whole, or None."""

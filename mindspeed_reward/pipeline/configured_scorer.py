@@ -18,7 +18,7 @@ from mindspeed_reward.rows.columns import MISSING, Columns, find_column
 from mindspeed_reward.rows.plain_json import json_safe
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.types import Reward, Score
+from mindspeed_reward.types import Reward, Score, as_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -98,6 +98,10 @@ class ConfiguredScorer:
         """Write this scorer's part of a row. The score's value is finite."""
         if score.extras:
             reward.extras[self.name] = json_safe(score.extras)
+        if score.reason is not None:
+            reward.reasons[self.name] = score.reason
+        if score.tokens is not None and score.error is None:
+            reward.tokens[self.name] = as_arrays(score.tokens)
         if score.error is not None:
             self._enter_failure(str(score.error), reward)
         elif (value := score.value) is not None:

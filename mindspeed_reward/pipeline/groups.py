@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.formulas import FormulaError, formula
@@ -64,12 +65,14 @@ def _combine(config: PipelineConfig, reward: Reward, values: Mapping[str, float]
 
 def finish_group(config: PipelineConfig, rewards: Sequence[Reward]) -> list[Reward]:
     """Copies of one group's rewards, with `group_mean` and `normalize` applied and advantages set."""
-    copies = [
-        Reward(**{**reward.to_dict(), "scores": dict(reward.scores), "errors": dict(reward.errors)})
-        for reward in rewards
-    ]
+    copies = [_copy(reward) for reward in rewards]
     _finish(config, copies)
     return copies
+
+
+def _copy(reward: Reward) -> Reward:
+    values = {column.name: getattr(reward, column.name) for column in fields(Reward)}
+    return Reward(**values | {"scores": dict(reward.scores), "errors": dict(reward.errors)})
 
 
 def finish_groups(config: PipelineConfig, samples: Sequence[Sample], rewards: list[Reward]) -> list[Reward]:

@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -70,6 +70,8 @@ class Recorder:
         except OSError as error:
             raise ConfigError(f"record: cannot write in {folder}: {error.strerror}. Name another folder.") from None
         self._folder, self._watched = folder, list(watched)
+        # The pipeline's digests, once its scorers are open.
+        self.digests: dict[str, Any] = {}
         self._writer = f"{os.getpid()}-{secrets.token_hex(4)}"
         self._lock = threading.RLock()
         self._stream: BinaryIO | None = None
@@ -126,7 +128,12 @@ class Recorder:
         row = sample_as_row(sample, self._keep_image)
         del row[NOTES]["index"]  # the result has it
         header = {"version": FORMAT_VERSION, "step": step, "time": round(time.time(), 3), "watched": self._watched}
-        row[NOTES] = {**header, **row[NOTES], "result": json_safe(reward.to_dict())}
+        row[NOTES] = {
+            **header,
+            "digests": self.digests,
+            **row[NOTES],
+            "result": json_safe(reward.to_dict(arrays=False)),
+        }
         # A lone surrogate comes out as its JSON escape.
         return json.dumps(row, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
 

@@ -8,15 +8,16 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, TypeVar
 
 from mindspeed_reward.errors import ConfigError, InputError, RewardError
 from mindspeed_reward.pipeline.alarms.watch import RunWatch
-from mindspeed_reward.pipeline.batch import Batch, OnRow
+from mindspeed_reward.pipeline.batch import Batch, OneScorerBatch, OnRow
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.configured_scorer import Adapt
+from mindspeed_reward.pipeline.fingerprint import digests
 from mindspeed_reward.pipeline.groups import finish_group, finish_groups
 from mindspeed_reward.pipeline.opening import open_scorers
 from mindspeed_reward.pipeline.record import Recorder
@@ -25,7 +26,7 @@ from mindspeed_reward.runtime.loop import EventLoop
 from mindspeed_reward.runtime.threads import Threads, result_of, settle
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
-from mindspeed_reward.types import Reward
+from mindspeed_reward.types import Reward, Score
 
 T = TypeVar("T")
 
@@ -67,10 +68,21 @@ class Runner:
             self._recorder = Recorder(config.record, self._watch.watched) if config.record else None
             self.scorers = open_scorers(config, prebuilt, adapters, continuing, self._loop, resources)
             resources.callback(self._loop.cancel_all)
+            if self._recorder:
+                self._recorder.digests = self.digests
             if config.sleep_between_steps:
                 self.sleep()
             self._resources = resources.pop_all()
         atexit.register(self.close)
+
+    @cached_property
+    def digests(self) -> dict[str, Any]:
+        """`{"config": digest, "weights": {scorer: digest}}`, which tell one reward from another."""
+        return digests(self.config, {scorer.name: scorer.scorer for scorer in self.scorers})
+
+    def scorer(self, name: str) -> Scorer:
+        """The open scorer that the config has under this name."""
+        return self.scorers[list(self.config.scorers).index(name)].scorer
 
     def score(self, samples: Sequence[Sample]) -> list[Reward]:
         """Score one step, and finish its groups."""
@@ -98,13 +110,17 @@ class Runner:
     def start(self, samples: Sequence[Sample]) -> Future[list[Reward]]:
         """Start scoring a part of a step, after waiting for room. The groups are those within it."""
         self._check_groups(samples)
-        return self._begin(
-            samples, Future(), lambda rewards: self._note(samples, finish_groups(self.config, samples, rewards))
-        )
+        batch = self._batch(samples)
+        return self._begin(batch, Future(), lambda done: self._note(samples, finish_groups(self.config, samples, done)))
+
+    def start_scorer(self, name: str, samples: Sequence[Sample]) -> Future[list[Score]]:
+        """Start one scorer alone, after waiting for room. Its scores come as it gave them, and nothing is recorded."""
+        scorer = self.scorers[list(self.config.scorers).index(name)]
+        return self._begin(OneScorerBatch(scorer, samples), Future())
 
     def start_rows(self, samples: Sequence[Sample], on_row: OnRow) -> Future[list[Reward]]:
         """For a job that finishes the groups itself. Nothing is recorded."""
-        return self._begin(samples, Future(), on_row=on_row)
+        return self._begin(self._batch(samples), Future(), on_row=on_row)
 
     def submit(self, sample: Sample) -> Future[Reward]:
         """Start scoring one response of a group that `finish_group` will finish."""
@@ -118,7 +134,7 @@ class Runner:
             waiting.sample = sample
             return waiting
 
-        return self._begin([replace(sample, group_is_whole=False)], Future(), hand_over)
+        return self._begin(self._batch([replace(sample, group_is_whole=False)]), Future(), hand_over)
 
     def finish_group(self, rewards: Sequence[Reward]) -> list[Reward]:
         finished = finish_group(self.config, rewards)
@@ -192,7 +208,7 @@ class Runner:
         self._check_groups(samples)
         if self.config.sleep_between_steps:
             self.wake()
-        self._begin(samples, call)
+        self._begin(self._batch(samples), call)
 
     def _finish_step(self, samples: Sequence[Sample], rewards: list[Reward]) -> list[Reward]:
         self._tally.add(rewards := finish_groups(self.config, samples, rewards))
@@ -219,16 +235,20 @@ class Runner:
         for scorer in self.scorers:
             scorer.when.warn_of_unseen_columns()
 
+    def _batch(self, samples: Sequence[Sample]) -> Batch:
+        self._check_usable()
+        return Batch(self.config, self.scorers, samples)
+
     def _begin(
         self,
-        samples: Sequence[Sample],
+        batch: Batch | OneScorerBatch,
         call: Future[T],
         then: Callable[[list[Reward]], T] | None = None,
         on_row: OnRow | None = None,
     ) -> Future[T]:
         """`call` gets the unfinished rewards, or what `then` makes of them away from the loop."""
         self._check_usable()
-        batch, rows = Batch(self.config, self.scorers, samples), len(samples)
+        rows = len(batch.samples)
         caller = batch.caller  # the future keeps its callback, which must not keep the rows
 
         def end(_: object) -> None:
@@ -259,9 +279,13 @@ class Runner:
         return call
 
     async def _run(
-        self, batch: Batch, call: Future[Any], then: Callable[[list[Reward]], Any] | None, on_row: OnRow | None
+        self,
+        batch: Batch | OneScorerBatch,
+        call: Future[Any],
+        then: Callable[[list[Any]], Any] | None,
+        on_row: OnRow | None,
     ) -> None:
-        def count_row(position: int, reward: Reward) -> None:
+        def count_row(position: int, reward: Any) -> None:
             if on_row:
                 on_row(position, reward)
             with self._changed:
@@ -271,16 +295,16 @@ class Runner:
                     if self._pending == self.config.max_pending - 1:
                         self._changed.notify_all()
 
-        def finish(outcome: list[Reward] | Exception) -> None:
+        def finish(outcome: list[Any] | Exception) -> None:
             try:
                 settle(call, then(outcome) if then and isinstance(outcome, list) else outcome)
             except Exception as error:
                 settle(call, error)
 
-        outcome: list[Reward] | Exception = batch.rewards
+        outcome: list[Any] | Exception
         try:
             with self._tally.timing():
-                await batch.run(count_row)
+                outcome = await batch.run(count_row)
         except Exception as error:
             outcome = error
         if then is None:

@@ -39,6 +39,12 @@ class Scorer:
 
     # It tells right from wrong, so the alarms watch it. A scorer that gives only 0 and 1 need not say so.
     is_check = False
+    # It only adjusts a reward, as a length penalty does. A row that `when` keeps from every other scorer is skipped.
+    shapes_only = False
+    # False where 0 is not a bad score, as for a reward model. With `only_if`, it needs `clip` or `otherwise: worst`.
+    has_natural_zero = True
+    # It is there for its `Score.tokens`, so it counts as scoring a row even with a weight of 0.
+    is_teacher = False
     # An adapter that has no prompt to give refuses the config.
     needs_prompt = False
     # It is faster when a prompt's responses arrive together.
@@ -77,6 +83,10 @@ class Scorer:
     def take_counts(self) -> Mapping[str, float]:
         """What this scorer has counted since the last call, for `metrics()`. Any thread may call it."""
         return {}
+
+    def weights_digest(self) -> str | None:
+        """A digest of the weights that this scorer loaded, for the record and `/health`. None if it has none."""
+        return None
 
     def sleep(self) -> None:
         """Give back the accelerator's memory. Any thread may call it."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from mindspeed_reward.rows.plain_json import json_safe
@@ -16,8 +17,9 @@ def as_score(returned: Any, source: str = "the scorer") -> Score:
         value = returned.value
         if value is None or returned.error is not None or (type(value) is float and math.isfinite(value)):
             return returned
-        returned, extras = value, returned.extras
-    elif isinstance(returned, Mapping):
+        number = as_score(value, source)
+        return replace(returned, value=number.value, error=number.error)
+    if isinstance(returned, Mapping):
         if "score" not in returned:
             return Score(error=f"{source} returned a dict with no 'score', only {list(returned)}")
         extras = json_safe({key: value for key, value in returned.items() if key != "score"})

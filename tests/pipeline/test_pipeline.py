@@ -34,7 +34,9 @@ def test_the_reward_is_the_weighted_sum_of_clipped_scores():
     }
     with Pipeline.from_config({"scorers": scorers}) as rewards:
         results = rewards.score([*rows(5, source="chat", id="x", group="g"), *rows(-0.5)])
-    assert [result.to_dict() for result in results] == [
+    written = [result.to_dict() for result in results]
+    assert len({row.pop("group_key") for row in written}) == 2
+    assert written == [
         {"id": "x", "index": 0, "group": "g", "status": "ok", "reward": 2.5, "advantage": 0.0}
         | {"scores": {"a": 1, "b": 0.5}, "errors": {}, "extras": {"b": {"length": 1}}},
         {"id": 1, "index": 0, "group": None, "status": "ok", "reward": -1.5, "advantage": 0.0}

@@ -1,60 +1,8 @@
-"""What a run's results depend on, so that `--resume` can tell when it has changed."""
+"""What a file's results depend on: the input, and the config."""
 
-import hashlib
-import json
-import re
-from pathlib import Path
-from typing import Any
-
+from mindspeed_reward.pipeline import fingerprint as of_config
 from mindspeed_reward.pipeline.config import PipelineConfig
-
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|distcp)|latest_checkpointed_iteration\.txt")
-_MODEL_SETUP = re.compile(
-    r"(adapter_)?config\.json|(tokenizer|special_tokens|added_tokens|vocab|merges|chat_template).*"
-    r"|.*\.(model|index\.json)"
-)
-# Reading all of a large model would add minutes to every start.
-_MAX_HASHED_BYTES = 64 * 2**20
 
 
 def fingerprint(input_digest: str, config: PipelineConfig) -> dict[str, str]:
-    """Keyed by a phrase that completes "... has changed". Files count by content, so they may move."""
-    parts = {
-        "the input": input_digest,
-        "the config's list of scorers": json.dumps(list(config.scorers)),
-        "the config's `columns`": json.dumps(config.columns, sort_keys=True),
-    }
-    if config.reward is not None:
-        parts["the config's `reward`"] = config.reward
-    for name, settings in config.scorers.items():
-        for key, value in settings.identity().items():
-            if value is not None:
-                content = _content_digest(value) if isinstance(value, Path) and value.exists() else value
-                parts[f"the config's `{key}` for scorer {name!r}"] = _digest(content)
-        for phrase, path in settings.files().items():
-            parts[phrase.format(scorer=f"scorer {name!r}")] = _content_digest(path)
-    return parts
-
-
-def _content_digest(path: Path) -> str:
-    return _folder_digest(path) if path.is_dir() else _file_digest(path)
-
-
-def _folder_digest(folder: Path) -> str:
-    files = [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name) or _MODEL_SETUP.fullmatch(path.name)]
-    for pattern in ("iter_*/**/*", "release/**/*", "mp_rank_*/*"):  # Megatron's checkpoints
-        files += folder.glob(pattern)
-    return _digest({path.relative_to(folder).as_posix(): _file_digest(path) for path in files if path.is_file()})
-
-
-def _file_digest(path: Path) -> str:
-    status, stored_as = path.stat(), path.resolve().name
-    if re.fullmatch(r"[0-9a-f]{64}", stored_as):
-        return stored_as  # the hub's cache names a file by its SHA-256
-    if status.st_size > _MAX_HASHED_BYTES:
-        return f"{status.st_size} bytes, modified {status.st_mtime_ns}"
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+    return {"the input": input_digest} | of_config.fingerprint(config)

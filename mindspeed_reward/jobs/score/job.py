@@ -12,12 +12,12 @@ from pathlib import Path
 from mindspeed_reward.errors import InputError, RewardError
 from mindspeed_reward.jobs.progress import progress_bar
 from mindspeed_reward.jobs.score.feeding import Numbered, score_and_save
-from mindspeed_reward.jobs.score.fingerprint import fingerprint
 from mindspeed_reward.jobs.score.resume import ResumeState
 from mindspeed_reward.jobs.score.spool import Spool, temporary_database
 from mindspeed_reward.jobs.score.summary import Summary, counted
 from mindspeed_reward.pipeline.conditions import When
 from mindspeed_reward.pipeline.config import PipelineConfig
+from mindspeed_reward.pipeline.fingerprint import fingerprint
 from mindspeed_reward.pipeline.groups import finish_group
 from mindspeed_reward.pipeline.record import Recorder
 from mindspeed_reward.pipeline.runner import Runner
@@ -59,7 +59,7 @@ class ScoredFile:
         resuming = resume and saved > 0
         input_digest = source.digest()
         if state and resuming:
-            state.check_unchanged(fingerprint(input_digest, config))
+            state.check_unchanged({"the input": input_digest} | fingerprint(config))
         whens = {name: When(config, name) for name in config.scorers}
         self._check_rows([when for when in whens.values() if when])
         if resuming:
@@ -78,7 +78,7 @@ class ScoredFile:
                     scorer.when = whens[scorer.name]  # which has seen the whole file
                 # Only now, so that a run which cannot start leaves an earlier one's results alone.
                 if state and not resuming:
-                    state.start_again(fingerprint(input_digest, config))
+                    state.start_again({"the input": input_digest} | fingerprint(config))
                 self._score_the_rest(runner)
         if source.digest() != input_digest:
             raise InputError(f"{source.name} changed while it was scored. Score a copy, or wait until it is complete.")
