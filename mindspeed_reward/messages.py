@@ -1,12 +1,18 @@
 """Chat messages in OpenAI's format, and what can be read from one."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+from mindspeed_reward.thinking import THINK_CLOSE, THINK_OPEN
+
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# What a trainer leaves in a text when it decodes without skipping special tokens.
+SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]{1,30}[|｜]>|</s>|<(?:eos|pad|end_of_turn|turn\||seed:eos)>")
+_LAST_TOKEN = re.compile(rf"(?:{SPECIAL_TOKEN.pattern})\s{{0,8}}\Z")
+_LONGEST_TOKEN = 42
 
 Part = dict[str, Any]
 
@@ -60,8 +66,21 @@ def text_with_thinking(message: Message) -> str:
     text, reasoning = text_of(message), message.get("reasoning_content")
     if not reasoning:
         return text
+    if not text.strip() and not message.get("tool_calls"):  # it was cut off while thinking
+        return "\n".join((THINK_OPEN, reasoning.lstrip("\n")))
     # Parsers drop the line breaks around the tags. These are the ones that Qwen's and DeepSeek's models write.
     return "\n".join((THINK_OPEN, reasoning.strip("\n"), THINK_CLOSE, "", text.lstrip("\n")))
+
+
+def without_end_tokens(text: str) -> str:
+    """A turn's text without surrounding space, or the end and padding tokens that follow it."""
+    text = text.strip()
+    if not text.endswith(">"):
+        return text
+    end = len(text)
+    while token := _LAST_TOKEN.search(text, max(0, end - _LONGEST_TOKEN), end):
+        end = token.start()
+    return text[:end].rstrip()
 
 
 def calls_of(message: Message) -> list[ToolCall]:

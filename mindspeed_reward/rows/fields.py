@@ -12,7 +12,7 @@ from mindspeed_reward.rows.content import plain
 # Never passed on as columns: a scorer gets `prompt` and `response` as arguments of their own.
 _RESERVED = ("id", "group", "prompt", "response")
 _CONTEXT_NAMES = frozenset(("tools", "images", "image", "step", "global_step", "_record"))
-_KNOWN_NAMES = CONTENT_NAMES | {"id", "group"}
+_KNOWN_NAMES = CONTENT_NAMES | {"id", "group", "response_mask", "finish_reason"}
 _FORM_NAMES = ("responses", "chosen", "rejected", "messages", "prompt_ids", "response_ids")
 
 

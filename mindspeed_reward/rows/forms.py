@@ -17,12 +17,13 @@ from mindspeed_reward.rows.columns import (
     Columns,
     rename_columns,
 )
-from mindspeed_reward.rows.content import as_content, as_list, as_messages, as_token_ids, describe, plain
+from mindspeed_reward.rows.content import as_content, as_list, as_messages, describe, plain
 from mindspeed_reward.rows.context import with_context
 from mindspeed_reward.rows.fields import Fields
 from mindspeed_reward.rows.groups import group_key
 from mindspeed_reward.rows.limits import MAX_GROUP_RESPONSES
-from mindspeed_reward.rows.sending import with_notes
+from mindspeed_reward.rows.rollouts import read_finish_reasons, read_rollout
+from mindspeed_reward.rows.sending import NOTES, with_notes
 from mindspeed_reward.sample import Sample
 
 
@@ -52,22 +53,47 @@ def samples_from_row(
         raise InputError(f"{place or f'row {position}'}: {error}") from None
 
 
+def with_every_turn(sample: Sample) -> Sample:
+    """A whole conversation's sample, with its response beginning at the first assistant turn."""
+    messages = sample.prompt_messages
+    start = next((place for place, message in enumerate(messages) if message["role"] == "assistant"), None)
+    if sample.after is None or start is None:
+        return sample
+    prompt = messages[:start]
+    sample = replace(sample, prompt=prompt, response=[*messages[start:], *sample.response_messages])
+    if sample.group is not None or NOTES in sample.columns:
+        return sample
+    regrouped = with_context(replace(sample, group_key=group_key(prompt=prompt)), Path(), sibling=sample)
+    return replace(sample, group_key=regrouped.group_key)
+
+
 def _samples(fields: Fields, position: int, folder: Path | None) -> list[Sample]:
-    prompt_ids = response_ids = None
-    if fields.filled("prompt_ids") and fields.filled("response_ids"):
-        prompt_ids = as_token_ids(fields.take("prompt_ids"), "prompt_ids")
-        response_ids = as_token_ids(fields.take("response_ids"), "response_ids")
-    exchanges = _exchanges(fields, has_tokens=prompt_ids is not None)
-    if prompt_ids is not None and len(exchanges) > 1:
+    rollout = read_rollout(fields)
+    prompt_ids = rollout.prompt_ids if rollout else None
+    exchanges = _exchanges(fields, has_tokens=rollout is not None)
+    if rollout and len(exchanges) > 1:
         raise InputError("`response_ids` holds one response, but the row has several. Give each a row of its own.")
     identifier, group = fields.label("id"), fields.label("group")
     key = group_key(group, prompt_ids if exchanges[0].prompt is None else exchanges[0].prompt)
     rest = fields.rest()
+    finish_reasons = read_finish_reasons(fields, len(exchanges))
     samples: list[Sample] = []
     for index, (prompt, response, side, after) in enumerate(exchanges):
-        own = Columns(rest, pair_side=side) if side else rest
-        name = position if identifier is None else identifier
-        sample = Sample(name, index, group, key, prompt, response, prompt_ids, response_ids, None, own, after)
+        sample = Sample(
+            id=position if identifier is None else identifier,
+            index=index,
+            group=group,
+            group_key=key,
+            prompt=prompt,
+            response=response,
+            after=after,
+            columns=Columns(rest, pair_side=side) if side else rest,
+            rollout=rollout,
+            prompt_ids=prompt_ids,
+            response_ids=rollout.response_ids if rollout else None,
+            finish_reason=finish_reasons[index],
+            policy_tokens=rollout.policy_tokens if rollout else None,
+        )
         if fields.has_context or isinstance(prompt, list) or isinstance(response, list):
             sample = with_notes(with_context(sample, folder, samples[0] if samples else None))
         if samples and sample.group_key != samples[0].group_key:  # a row's responses are one group

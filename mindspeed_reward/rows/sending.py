@@ -5,7 +5,7 @@ What an input row has no field for travels in `_record`.
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from mindspeed_reward.images import Image
@@ -14,20 +14,29 @@ from mindspeed_reward.rows.content import as_messages
 from mindspeed_reward.rows.groups import subgroup_key
 from mindspeed_reward.rows.media import IMAGE_COLUMNS, with_images
 from mindspeed_reward.rows.plain_json import json_safe
+from mindspeed_reward.rows.rollouts import sent_rollout
 from mindspeed_reward.sample import Sample
 
 NOTES = "_record"
 
-_FIELDS = ("group", "prompt", "response", "prompt_ids", "response_ids")
+_FIELDS = ("group", "prompt", "response", "prompt_ids", "response_ids", "finish_reason")
 _PLAIN_NOTES = {"templated": str, "opening": str, "trainer_step": int, "evaluating": bool, "policy_tokens": int}
 
 
-def sample_as_row(sample: Sample, name_image: Callable[[Image], str]) -> dict[str, Any]:
-    """`name_image` gives the URL or the path under which the reader finds an image."""
+def sample_as_row(sample: Sample, name_image: Callable[[Image], str], with_rollout: bool = True) -> dict[str, Any]:
+    """`name_image` gives the URL or the path under which the reader finds an image.
+
+    Without `with_rollout`, the policy's tokens are left out where the row has been read into text.
+    """
     row = {**sample.columns, "id": sample.id}
     row |= {name: getattr(sample, name) for name in _FIELDS if getattr(sample, name) is not None}
     notes: dict[str, Any] = {"group_key": sample.group_key, "index": sample.index}
     notes |= {name: value for name in (*_PLAIN_NOTES, "after") if (value := getattr(sample, name)) is not None}
+    if (rollout := sample.rollout) and (with_rollout or sample.response_ids is not None):
+        if sample.response_ids is None or rollout.vocabulary is not None:
+            notes["rollout"] = {part.name: getattr(rollout, part.name) for part in fields(rollout)}
+        elif rollout.mask is not None:
+            row["response_mask"] = rollout.mask
     if not sample.group_is_whole:
         notes["group_is_whole"] = False
     if sample.images:
@@ -36,10 +45,11 @@ def sample_as_row(sample: Sample, name_image: Callable[[Image], str]) -> dict[st
         if any(isinstance(message["content"], list) for message in sample.messages):
             placed = iter(with_images(sample.messages, names))
             del row["images"]
-            for fields, name in ((row, "prompt"), (row, "response"), (notes, "after")):
-                if name in fields:
-                    turns = [next(placed) for _ in ([0] if isinstance(fields[name], str) else fields[name])]
-                    fields[name] = fields[name] if isinstance(fields[name], str) else turns
+            for holder, name in ((row, "prompt"), (row, "response"), (notes, "after")):
+                if isinstance(holder.get(name), str):
+                    next(placed)
+                elif name in holder:
+                    holder[name] = [next(placed) for _ in holder[name]]
     return json_safe({**row, NOTES: notes})
 
 
@@ -73,6 +83,7 @@ def with_notes(sample: Sample) -> Sample:
         index=notes["index"] if type(notes.get("index")) is int else sample.index,
         group_key=subgroup_key(notes["group_key"], notes.get("step")),
         after=None if notes.get("after") is None else as_messages(notes["after"], f"{NOTES}.after"),
+        rollout=sent_rollout(notes["rollout"]) if "rollout" in notes else sample.rollout,
         group_is_whole=is_recorded or notes.get("group_is_whole") is not False,
         columns=sample.columns if is_recorded else Columns({k: v for k, v in sample.columns.items() if k != NOTES}),
         **plain,

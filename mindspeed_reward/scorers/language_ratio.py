@@ -56,6 +56,7 @@ class LanguageRatioSettings(Scorer.Settings):
 
 class LanguageRatioScorer(Scorer):
     Settings: TypeAlias = LanguageRatioSettings
+    shapes_only = True
 
     def __init__(self, settings: LanguageRatioSettings) -> None:
         super().__init__(settings)

@@ -6,11 +6,11 @@ from typing import Any, Literal, TypeAlias
 
 from pydantic import Field, model_validator
 
-from mindspeed_reward.errors import ModelError
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.settings import folder_or_hub_name
 from mindspeed_reward.settings import Bounds
+from mindspeed_reward.tokens.loading import load_tokenizer
 from mindspeed_reward.tokens.long_texts import count_tokens
 from mindspeed_reward.tokens.words import split_words
 from mindspeed_reward.types import Score
@@ -59,11 +59,12 @@ class LengthSettings(Scorer.Settings):
 
 class LengthScorer(Scorer):
     Settings: TypeAlias = LengthSettings
+    shapes_only = True
 
     def __init__(self, settings: LengthSettings) -> None:
         super().__init__(settings)
         self._unit = settings.unit or ("tokens" if settings.tokenizer else "words")
-        self._tokenizer = _load_tokenizer(settings.tokenizer) if settings.tokenizer else None
+        self._tokenizer = load_tokenizer(settings.tokenizer) if settings.tokenizer else None
 
     def score(self, sample: Sample) -> Score:
         text = sample.written_text
@@ -74,10 +75,10 @@ class LengthScorer(Scorer):
         elif self._tokenizer is not None and text is not None:
             encodable = text.encode(errors="replace").decode()  # a tokenizer refuses a lone surrogate
             length = count_tokens(self._tokenizer, encodable)
-        elif sample.response_ids is not None:
-            length = len(sample.response_ids)
         elif sample.policy_tokens is not None:
             length = sample.policy_tokens
+        elif sample.response_ids is not None:
+            length = len(sample.response_ids)
         else:
             return _NO_TOKENS
         return Score(self._value(length), extras={"length": length})
@@ -95,12 +96,3 @@ class LengthScorer(Scorer):
         if excess <= 0:
             return 0.0
         return -1.0 if excess >= buffer else -excess / buffer
-
-
-def _load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot load the tokenizer {name}; give a hub name or a folder. {error}") from error

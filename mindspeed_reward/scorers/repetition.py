@@ -20,6 +20,7 @@ class RepetitionScorer(Scorer):
     """Minus the share of n-grams that repeat an earlier one: from 0 down towards -1."""
 
     Settings: TypeAlias = RepetitionSettings
+    shapes_only = True
 
     def score(self, sample: Sample) -> Score:
         text, n = sample.written_text, self.settings.n

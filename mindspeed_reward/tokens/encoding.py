@@ -7,20 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.checkpoints.hub import VOCABULARY_FILES, folder_with, has_tokenizer
-from mindspeed_reward.engine.interface import Image, Tokens
-from mindspeed_reward.engine.packing.tree import common_length
-from mindspeed_reward.errors import InputError, ModelError
+from mindspeed_reward.errors import InputError
 from mindspeed_reward.messages import has_media
 from mindspeed_reward.rows.media import with_images
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens import loading
 from mindspeed_reward.tokens.dropped_text import count_dropped
+from mindspeed_reward.tokens.ids import Image, Tokens, common_length
 from mindspeed_reward.tokens.long_texts import count_tokens, in_batches, start_of_ending
 from mindspeed_reward.tokens.templating import ChatTemplate, transcript
 from mindspeed_reward.tokens.turn_cuts import TurnCuts
@@ -69,20 +67,7 @@ class _Text:
 _Draft = _Text | tuple[NDArray[Any], int]
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    """The folder's tokenizer, or None if it has none: transformers would make up an empty one."""
-    folder = folder_with(folder, *VOCABULARY_FILES)
-    if not has_tokenizer(folder):
-        return None
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # tokenizers raises the bare class
-        raise ModelError(
-            f"The tokenizer in {folder} cannot be loaded: {error}. Check that its files are whole. "
-            "A tokenizer's own code runs only with `trust_remote_code: true`."
-        ) from error
+load_tokenizer = loading.model_tokenizer
 
 
 class Encoder:

@@ -9,14 +9,11 @@ import numpy as np
 from transformers import AutoProcessor
 
 from mindspeed_reward import images
-from mindspeed_reward.engine.checkpoints.hub import folder_with
-from mindspeed_reward.engine.checkpoints.transformers_loading import quiet_transformers
-from mindspeed_reward.engine.interface import Image
 from mindspeed_reward.errors import InputError, ModelError, first_line
+from mindspeed_reward.model_folders import folder_with, quiet_transformers
+from mindspeed_reward.tokens.ids import TOKEN_TYPES, Image
 
 _REMEMBERED = 8  # a prepared picture can take 50 MB
-# A processor's marks of which tokens are an image's. The network makes them again from the tokens.
-TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 def load_processor(folder: Path) -> Any:

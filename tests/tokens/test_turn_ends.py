@@ -62,7 +62,7 @@ def test_an_openrlhf_head_is_read_at_the_end_token_in_every_form(tmp_path):
     forms = [
         rollout(tokenizer, "So.", "<|im_end|>"),
         rollout(tokenizer, "So.", ""),
-        Sample(0, 0, None, "", "Why?", "So."),
+        Sample(0, prompt="Why?", response="So."),
     ]
     texts = {encoded(tokenizer, sample, turn_end=trained_turn_end(tmp_path)) for sample in forms}
     assert texts == {whole(tokenizer, "So.").removesuffix("\n")}

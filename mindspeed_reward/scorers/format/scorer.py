@@ -50,6 +50,7 @@ class FormatSettings(Scorer.Settings):
 
 class FormatScorer(Scorer):
     Settings: TypeAlias = FormatSettings
+    shapes_only = True
     applies_timeout = True
 
     def __init__(self, settings: FormatSettings) -> None:
