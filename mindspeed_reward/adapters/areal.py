@@ -6,10 +6,10 @@ from typing import Any
 from areal.infra import workflow_context
 from areal.workflow.rlvr import RLVRWorkflow
 
+from mindspeed_reward.adapters.connecting import connection_for
 from mindspeed_reward.adapters.rollouts import Rollout
-from mindspeed_reward.adapters.stream import shared_stream
 from mindspeed_reward.pipeline.numbers import require_number
-from mindspeed_reward.pipeline.stream import submitted
+from mindspeed_reward.sharing import submitted
 from mindspeed_reward.tokens.transcripts import Transcripts
 from mindspeed_reward.types import Reward
 
@@ -19,7 +19,7 @@ class RewardWorkflow(RLVRWorkflow):
 
     def __init__(self, gconfig: Any, tokenizer: Any, *, config: str | None = None, **options: Any) -> None:
         super().__init__(_never_called, gconfig, tokenizer, **options)
-        self._stream = shared_stream(config)
+        self._connection = connection_for(config)
         self._transcripts = Transcripts(self.tokenizer)
 
     async def _compute_rewards(self, resp: Any, prompt_str: str, task_data: dict[str, Any]) -> float:
@@ -29,10 +29,10 @@ class RewardWorkflow(RLVRWorkflow):
         # The version of the weights is the number of finished steps.
         step, evaluating = max(resp.output_versions, default=-1), workflow_context.get().is_eval
         known = {"trainer_step": step + (not evaluating) if step >= 0 else None, "evaluating": evaluating}
-        config = self._stream.config
+        config = self._connection.config
 
         def submit() -> Future[list[Reward]]:
-            return self._stream.submit([rollout.sample(task_data, 0, config.columns, whole_group=False, **known)])
+            return self._connection.submit([rollout.sample(task_data, 0, config.columns, whole_group=False, **known)])
 
         (reward,) = await submitted(submit)
         return require_number(reward, config.on_skip)

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from mindspeed_reward.adapters.connecting import connection_for
 from mindspeed_reward.adapters.openrlhf_rows import answer_for, samples_from_queries
-from mindspeed_reward.adapters.stream import shared_stream
 from mindspeed_reward.runtime.threads import result_of
 
 logger = logging.getLogger("mindspeed_reward.adapters.openrlhf")
@@ -16,9 +16,9 @@ def reward_func(
 ) -> dict[str, Any]:
     """Score with the config that MINDSPEED_REWARD_CONFIG names."""
     try:
-        stream = shared_stream()
-        samples = samples_from_queries(queries, prompts, labels, stream.config.columns)
-        return answer_for(result_of(stream.submit(samples)), stream.config)
+        connection = connection_for()
+        samples = samples_from_queries(queries, prompts, labels, connection.config.columns)
+        return answer_for(result_of(connection.submit(samples)), connection.config)
     except Exception as error:
         logger.error("No reward for OpenRLHF: %s", error)  # it swallows what we raise
         raise

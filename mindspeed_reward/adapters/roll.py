@@ -8,8 +8,8 @@ from roll.distributed.scheduler.decorator import Dispatch, register
 from roll.distributed.scheduler.protocol import DataProto
 from roll.models.model_providers import default_tokenizer_provider
 
+from mindspeed_reward.adapters.connecting import connection_for
 from mindspeed_reward.adapters.rollouts import Rollout
-from mindspeed_reward.adapters.stream import shared_stream
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.runtime.threads import result_of
 from mindspeed_reward.sample import Sample
@@ -29,15 +29,15 @@ class RewardWorker(Worker):
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def initialize(self, pipeline_config: Any) -> None:
         self._has_groups = not getattr(pipeline_config, "is_num_return_sequences_expand", False)
-        self._stream = shared_stream(no_groups=None if self._has_groups else _EXPANDED)
+        self._connection = connection_for(no_groups=None if self._has_groups else _EXPANDED)
 
     @register(dispatch_mode=Dispatch.DP_MP_COMPUTE, clear_cache=False)
     def compute_rewards(self, data: Any) -> Any:
         count = len(data)
         # One prompt's responses. Another scheduler shares a batch out among the workers, wherever its groups end.
         whole = self._has_groups and count == data.meta_info.get("generation_config", {}).get("num_return_sequences")
-        results = result_of(self._stream.submit([self._sample(data, row, whole) for row in range(count)]))
-        rewards = torch.tensor([require_number(result, self._stream.config.on_skip) for result in results])
+        results = result_of(self._connection.submit([self._sample(data, row, whole) for row in range(count)]))
+        rewards = torch.tensor([require_number(result, self._connection.config.on_skip) for result in results])
         tensors = {
             "token_level_rewards": torch.zeros_like(data.batch["responses"], dtype=torch.float32),
             "response_level_rewards": rewards,
@@ -52,5 +52,9 @@ class RewardWorker(Worker):
         if "ground_truth" in fields:
             fields.setdefault("answer", fields["ground_truth"])
         return Rollout(self._transcripts, prompt, response).sample(
-            fields, row, self._stream.config.columns, whole_group=whole, trainer_step=data.meta_info.get("global_step")
+            fields,
+            row,
+            self._connection.config.columns,
+            whole_group=whole,
+            trainer_step=data.meta_info.get("global_step"),
         )

@@ -7,12 +7,12 @@ from functools import cache
 from typing import Any
 
 from mindspeed_reward.adapters.callers import callers_variable
+from mindspeed_reward.adapters.connecting import connection_for
 from mindspeed_reward.adapters.rollouts import Rollout
-from mindspeed_reward.adapters.stream import Stream, shared_stream
 from mindspeed_reward.adapters.translation import label_columns
 from mindspeed_reward.pipeline.numbers import require_number
-from mindspeed_reward.pipeline.stream import submitted
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.sharing import Connection, submitted
 from mindspeed_reward.tokens.transcripts import Transcripts
 from mindspeed_reward.types import Reward
 
@@ -24,14 +24,14 @@ async def reward(args: Any, samples: Any, **_: Any) -> Any:
     callers = (callers_variable(name, "evaluation") for name in ("generate_and_rm", "generate_and_rm_group"))
     known = {"whole_group": is_group, "evaluating": next((said for said in callers if said is not None), None)}
 
-    def stream() -> Stream:
-        return shared_stream(no_groups=None if is_group else "slime gives whole groups only with --group-rm.")
+    def connection() -> Connection:
+        return connection_for(no_groups=None if is_group else "slime gives whole groups only with --group-rm.")
 
     def submit() -> Future[list[Reward]]:
         rows = enumerate(samples if is_list else [samples])
-        return stream().submit([_sample(args, row, at, stream().config.columns, known) for at, row in rows])
+        return connection().submit([_sample(args, row, at, connection().config.columns, known) for at, row in rows])
 
-    numbers = [require_number(result, stream().config.on_skip) for result in await submitted(submit)]
+    numbers = [require_number(result, connection().config.on_skip) for result in await submitted(submit)]
     keys = [key for name in ("reward_key", "eval_reward_key") if (key := getattr(args, name, None))]
     answers = [dict.fromkeys(keys, number) if keys else number for number in numbers]
     return answers if is_list else answers[0]

@@ -6,10 +6,11 @@ from typing import Any
 from swift.rewards import ORM, orms
 
 from mindspeed_reward.adapters.callers import callers_variable, calling_trainer, moment_of
-from mindspeed_reward.adapters.ranks import RankScoring
-from mindspeed_reward.adapters.translation import configured_path, rows_of, sample_for, trainer_rewards
+from mindspeed_reward.adapters.connecting import config_path
+from mindspeed_reward.adapters.translation import rows_of, sample_for, trainer_rewards
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.sharing import Callers, connect
 from mindspeed_reward.tokens.transcripts import policy_turn, split_by_mask
 
 
@@ -18,7 +19,7 @@ class MindSpeedReward(ORM):
 
     def __init__(self, args: Any = None, **_: Any) -> None:
         super().__init__(args)
-        self._scoring = RankScoring(configured_path())
+        self._connection = connect(config_path(), Callers.RANKS)
         self._policy = getattr(args, "model_dir", None) or getattr(args, "model", None)
         self._tokenizer: Any = None
 
@@ -37,7 +38,9 @@ class MindSpeedReward(ORM):
             return [self._sample(*row, position, moment_of(state, trainer)) for position, row in enumerate(rows)]
 
         # Megatron-SWIFT may give no state, and its ranks call together all the same.
-        return trainer_rewards(self._scoring.score(read, in_step="trainer_state" in columns), self._scoring.config)
+        return trainer_rewards(
+            self._connection.score(read, all_ranks_call="trainer_state" in columns), self._connection.config
+        )
 
     def _sample(
         self,
@@ -58,7 +61,7 @@ class MindSpeedReward(ORM):
         start = _first_policy_turn(turns, len(sampled))
         written, count = self._written(turns[start:], sampled, masks, position)
         response = turns[-1]["content"] if len(written) == 1 else written
-        columns = self._scoring.config.columns
+        columns = self._connection.config.columns
         return sample_for(turns[:start], response, row, position, columns, policy_tokens=count or None, **moment)
 
     def _written(

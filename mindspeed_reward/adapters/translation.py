@@ -1,12 +1,10 @@
 """What the adapters share: a trainer's row as a Sample, and rewards as a trainer takes them."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.rows.columns import (
@@ -22,22 +20,10 @@ from mindspeed_reward.rows.media import IMAGE_COLUMNS
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.types import Reward
 
-CONFIG_VARIABLE = "MINDSPEED_REWARD_CONFIG"
-
-_DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 _CONTENT_NAMES = {*PROMPT_NAMES, *RESPONSE_NAMES, *CONVERSATION_NAMES}
 _CONTEXT_NAMES = ("tools", *IMAGE_COLUMNS)
 # Beside the trainer's own prompt and response, these would make a recorded or forwarded row mean something else.
 _NOT_COLUMNS = {"id", "group", "prompt", "response", "responses", "chosen", "rejected", "prompt_ids", "response_ids"}
-
-
-def configured_path() -> str:
-    if not (path := os.environ.get(CONFIG_VARIABLE)):
-        raise ConfigError(
-            f"{CONFIG_VARIABLE} is not set in this process. Set it to the path of your rewards' YAML file. "
-            "On a Ray cluster that is already running, set it in the job's runtime_env."
-        )
-    return path
 
 
 def sample_for(
@@ -75,23 +61,6 @@ def chat_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
         return tool
     keys = ("name", "description", "parameters")
     return {"type": "function", "function": {key: tool[key] for key in keys if tool.get(key) is not None}}
-
-
-def has_model(config: PipelineConfig) -> bool:
-    return any(kind.loads_slowly for kind in config.scorer_classes().values())
-
-
-def reads_groups(config: PipelineConfig) -> bool:
-    """Whether a row's reward can depend on the rest of its group."""
-    return bool(config.needs_whole_groups()) or any(own.on_error == "group_mean" for own in config.scorers.values())
-
-
-def visible_devices() -> dict[str, str | None]:
-    return {name: os.environ.get(name) for name in _DEVICE_VARIABLES}
-
-
-def is_one_of_several() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") not in ("", "1")
 
 
 def rows_of(keywords: Mapping[str, Any], count: int) -> list[dict[str, Any]]:

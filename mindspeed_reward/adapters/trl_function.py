@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mindspeed_reward.adapters.callers import calling_trainer, moment_of
-from mindspeed_reward.adapters.ranks import RankScoring
-from mindspeed_reward.adapters.translation import rows_of, sample_for, trainer_rewards, visible_devices
+from mindspeed_reward.adapters.translation import rows_of, sample_for, trainer_rewards
 from mindspeed_reward.pipeline.config import ConfigSource
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.sharing import Callers, connect
+from mindspeed_reward.sharing.connection import visible_devices
 
 
 class TrlReward:
@@ -15,7 +16,7 @@ class TrlReward:
         self, config: ConfigSource, name: str, senders_devices: Mapping[str, str | None] | None = None
     ) -> None:
         self.__name__ = name  # TRL logs under it
-        self._scoring = RankScoring(config, senders_devices)
+        self._connection = connect(config, Callers.RANKS, trainers_devices=senders_devices)
         self._transcripts: Any = None
 
     def __call__(
@@ -28,9 +29,10 @@ class TrlReward:
         trainer_state: Any = None,
         **columns: Any,
     ) -> list[float | None]:
-        config = self._scoring.config
-        rewards = self._scoring.score(
-            lambda: self._samples(prompts, completions, columns, trainer_state), in_step=trainer_state is not None
+        config = self._connection.config
+        rewards = self._connection.score(
+            lambda: self._samples(prompts, completions, columns, trainer_state),
+            all_ranks_call=trainer_state is not None,
         )
         numbers = trainer_rewards(rewards, config)
         for name in config.scorers:
@@ -43,7 +45,7 @@ class TrlReward:
                     if (score := reward.scores[name]) is not None:
                         log_metric(f"rewards/{name}/mean", score)
         if log_metric:
-            for key, value in self._scoring.signals().items():
+            for key, value in self._connection.signals().items():
                 log_metric(key, value)
         return numbers
 
@@ -51,7 +53,7 @@ class TrlReward:
         self, prompts: Sequence[Any], completions: Sequence[Any], columns: Mapping[str, Any], state: Any
     ) -> list[Sample]:
         trainer = calling_trainer(state)
-        moment, renames, samples = moment_of(state, trainer), self._scoring.config.columns, []
+        moment, renames, samples = moment_of(state, trainer), self._connection.config.columns, []
         rows = zip(prompts, completions, rows_of(columns, len(completions)), strict=True)
         for position, (prompt, completion, row) in enumerate(rows):
             if tools := _tools(trainer, position):
@@ -76,11 +78,11 @@ class TrlReward:
 
     def close(self) -> None:
         """End the scorers now, and not when the program does."""
-        self._scoring.close()
+        self._connection.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Sent to another process, it opens scorers of its own there."""
-        return TrlReward, (self._scoring.source, self.__name__, visible_devices())
+        return TrlReward, (self._connection.source, self.__name__, visible_devices())
 
 
 def _tools(trainer: Any, position: int) -> list[Any]:

@@ -3,24 +3,24 @@
 from concurrent.futures import Future
 from typing import Any
 
-from mindspeed_reward.adapters.stream import shared_stream
+from mindspeed_reward.adapters.connecting import connection_for
 from mindspeed_reward.adapters.translation import chat_tool, logged_scores, sample_for
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.pipeline.numbers import require_number
-from mindspeed_reward.pipeline.stream import submitted
+from mindspeed_reward.sharing import submitted
 from mindspeed_reward.types import Reward
 
 
 async def reward(trace: Any) -> float:
     """Score a trace's last branch with the config that MINDSPEED_REWARD_CONFIG names."""
     (result,) = await submitted(lambda: _submit(trace))
-    number = require_number(result, shared_stream().config.on_skip)
+    number = require_number(result, connection_for().config.on_skip)
     trace.record_metrics(logged_scores(result))
     return number
 
 
 def _submit(trace: Any) -> Future[list[Reward]]:
-    stream = shared_stream()
+    connection = connection_for()
     nodes = trace.branches[-1].nodes if trace.branches else []
     if (start := next((place for place, node in enumerate(nodes) if node.sampled), None)) is None:
         raise InputError(f"trace {trace.id} has no turn that the policy wrote.")
@@ -31,6 +31,6 @@ def _submit(trace: Any) -> Future[list[Reward]]:
     if trace.tools:
         fields["tools"] = [chat_tool(tool.model_dump(exclude_none=True)) for tool in trace.tools]
     count = getattr(trace.branches[-1], "num_output_tokens", None) or None
-    columns = stream.config.columns
+    columns = connection.config.columns
     sample = sample_for(turns[:start], turns[start:], fields, 0, columns, whole_group=False, policy_tokens=count)
-    return stream.submit([sample])
+    return connection.submit([sample])

@@ -9,14 +9,14 @@ from functools import cache, partial
 from typing import Any
 
 from mindspeed_reward.adapters.callers import callers_variable
-from mindspeed_reward.adapters.stream import Stream, shared_stream
+from mindspeed_reward.adapters.connecting import connection_for
 from mindspeed_reward.adapters.translation import logged_scores, sample_for
 from mindspeed_reward.errors import ConfigError, InputError
 from mindspeed_reward.messages import Content, Message
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.numbers import require_number
-from mindspeed_reward.pipeline.stream import submitted
 from mindspeed_reward.runtime.threads import result_of
+from mindspeed_reward.sharing import Connection, submitted
 from mindspeed_reward.tokens.transcripts import policy_turn
 from mindspeed_reward.types import Reward
 
@@ -54,7 +54,7 @@ def compute_score(
 ) -> dict[str, Any]:
     """Score with the config at `config` (one of verl's `reward_kwargs`), or else MINDSPEED_REWARD_CONFIG."""
     (reward,) = result_of(_submit(config, data_source, solution_str, ground_truth, extra_info or {}))
-    return answer_for(reward, _stream(config).config, acc)
+    return answer_for(reward, _connection(config).config, acc)
 
 
 async def acompute_score(
@@ -74,7 +74,7 @@ async def acompute_score(
     if "__num_turns__" in rollout:
         extra_info = {**extra_info, "num_turns": rollout["__num_turns__"]}
     (reward,) = await submitted(partial(_submit, config, data_source, solution_str, ground_truth, extra_info))
-    return answer_for(reward, _stream(config).config, acc)
+    return answer_for(reward, _connection(config).config, acc)
 
 
 def columns_of(data_source: Any, ground_truth: Any, extra_info: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,17 +101,17 @@ def answer_for(reward: Reward, config: PipelineConfig, acc: str | None) -> dict[
     }
 
 
-def _stream(config: str | None) -> Stream:
-    return shared_stream(config, no_groups=f"verl's own managers do not say which group a row is of: {_OUR_MANAGER}")
+def _connection(config: str | None) -> Connection:
+    return connection_for(config, no_groups=f"verl's own managers do not say which group a row is of: {_OUR_MANAGER}")
 
 
 def _submit(
     config: str | None, data_source: Any, solution: str, ground_truth: Any, extra_info: Mapping[str, Any]
 ) -> Future[list[Reward]]:
-    stream = _stream(config)
-    prompt, response = _prompt(extra_info, stream.config), _turns(solution, extra_info.get("num_turns"))
+    connection = _connection(config)
+    prompt, response = _prompt(extra_info, connection.config), _turns(solution, extra_info.get("num_turns"))
     columns = columns_of(data_source, ground_truth, extra_info)
-    return stream.submit([sample_for(prompt, response, columns, 0, stream.config.columns, whole_group=False)])
+    return connection.submit([sample_for(prompt, response, columns, 0, connection.config.columns, whole_group=False)])
 
 
 def _turns(solution: str, count: int | None) -> Content:

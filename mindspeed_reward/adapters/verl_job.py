@@ -7,15 +7,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from mindspeed_reward.adapters.connecting import config_path, connection_for
 from mindspeed_reward.adapters.rollouts import Rollout
-from mindspeed_reward.adapters.stream import config_path, shared_stream
-from mindspeed_reward.adapters.translation import reads_groups
 from mindspeed_reward.adapters.verl import SINGLE_TURN, answer_for, check_acc, columns_of
 from mindspeed_reward.errors import ConfigError, InputError
 from mindspeed_reward.pipeline.config import load_config
-from mindspeed_reward.pipeline.gathering import GroupPart
-from mindspeed_reward.pipeline.stream import submitted
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.sharing import Callers, GroupPart, submitted
+from mindspeed_reward.sharing.connection import reads_groups
 from mindspeed_reward.tokens.transcripts import Transcripts
 from mindspeed_reward.types import Reward
 
@@ -46,7 +45,9 @@ class VerlJob:
         self._has_queue = bool(_setting(verl, "trainer.use_v1"))
         no_groups = self._why_no_groups(verl)
         self._gathers = reads_groups(config) and no_groups is None
-        self._stream = shared_stream(path, no_groups=no_groups, gathers=self._gathers)
+        self._connection = connection_for(
+            path, Callers.GROUP_PARTS if self._gathers else Callers.ROWS, no_groups=no_groups
+        )
         self._transcripts = Transcripts(tokenizer, _setting(verl, "data.apply_chat_template_kwargs"))
         self._validation_uids: set[str] = set()
         self._connecting: asyncio.Future[Any] | None = None
@@ -65,14 +66,14 @@ class VerlJob:
         """One row of a DataProto, as verl's `reward_extra_info`."""
         evaluating = await self._is_validation(str(fields.get("uid")))
         (reward,) = await submitted(partial(self._submit, tensors, fields, evaluating))
-        return answer_for(reward, self._stream.config, self._acc)
+        return answer_for(reward, self._connection.config, self._acc)
 
     async def _is_validation(self, uid: str) -> bool | None:
         """verl does not pass it on, but files each prompt that it validates in its queue's `val` partition."""
         if not self._validates:
             return False
         needs_size = self._gathers and self._size != self._validation_size
-        if not self._has_queue or not (needs_size or self._stream.config.record):
+        if not self._has_queue or not (needs_size or self._connection.config.record):
             return None
         if uid in self._validation_uids:
             return True
@@ -95,9 +96,9 @@ class VerlJob:
             sample = self._sample(tensors, fields, evaluating)
         except Exception:
             if part:
-                self._stream.submit([], part)  # the rest of the group need not wait
+                self._connection.submit([], part)  # the rest of the group need not wait
             raise
-        return self._stream.submit([sample], part)
+        return self._connection.submit([sample], part)
 
     def _sample(self, tensors: Mapping[str, Any], fields: Mapping[str, Any], evaluating: bool | None) -> Sample:
         prompt_ids, response_ids = token_ids(tensors, fields)
@@ -115,7 +116,7 @@ class VerlJob:
         sample = Rollout(self._transcripts, prompt_ids, response_ids, extra_info["raw_prompt"]).sample(
             columns,
             0,
-            self._stream.config.columns,
+            self._connection.config.columns,
             whole_group=False,
             index=int(fields.get("session_id", 0)),
             trainer_step=None if step is None else int(step),

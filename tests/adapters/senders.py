@@ -108,7 +108,7 @@ def by_swift(case, place):
     try:
         return reward([messages[-1]["content"]], messages=[messages], solution=[case.answer], tools=[case.tools])[0]
     finally:
-        reward._scoring.close()
+        reward._connection.close()
 
 
 def verl_row(case, **fields):

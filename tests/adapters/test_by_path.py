@@ -16,10 +16,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspeed_reward.adapters import stream
+from mindspeed_reward.adapters import connecting
 from mindspeed_reward.adapters.openrlhf_rows import samples_from_queries
 from mindspeed_reward.errors import ConfigError, InputError, RankError, RowError
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.sharing import Host
 from mindspeed_reward.types import Score
 from tests.adapters.senders import Base, beside_stand_ins
 from tests.chat_templates import ids_of, tokenizer_for
@@ -47,8 +48,8 @@ def configure(tmp_path, monkeypatch):
     monkeypatch.setenv("MINDSPEED_REWARD_CONFIG", str(tmp_path / "rewards.yaml"))
     write()
     yield write
-    while stream._shared:
-        stream._shared.popitem()[1].close()
+    while connecting._connections:
+        connecting._connections.popitem()[1].close()
 
 
 @cache
@@ -107,7 +108,7 @@ def test_threads_and_repeated_loads_share_one_pipeline():
     with ThreadPoolExecutor(16) as pool:
         answers = pool.map(lambda n: functions[n % 2]([f"Q {n % 3}</s>"], ["Q "], ["0"]), range(60))
     assert [answer["rewards"] for answer in answers] == [[2], [0], [0]] * 20
-    assert len(stream._shared) == 1
+    assert len(connecting._connections) == 1
 
 
 def test_openrlhf_errors_are_logged_as_it_swallows_them(caplog):
@@ -164,11 +165,11 @@ print("torch" in sys.modules, "ray" in sys.modules)
 
 def held_stream(**settings):
     scorer = HeldScorer()
-    return scorer, stream.RowStream(runner_of(scorer, settings))
+    return scorer, Host(runner_of(scorer, settings))
 
 
 def test_a_pause_between_rows_puts_the_scorers_to_sleep(monkeypatch):
-    monkeypatch.setattr("mindspeed_reward.pipeline.stream.IDLE_SECONDS", 0.05)
+    monkeypatch.setattr("mindspeed_reward.sharing.host.IDLE_SECONDS", 0.05)
     scorer, rows = held_stream(sleep_between_steps=True)
     call = rows.submit([Sample(0, prompt="p", response="r")])
     assert not eventually(lambda: scorer.events[-2:] == ["score", "sleep"], 0.3)
@@ -223,7 +224,7 @@ def test_a_result_inside_an_ms_swift_turn_is_not_the_policys(configure):
         columns = {"messages": [chat], "solution": ["42"], "response_token_ids": [[list(chain(*ids))]]}
         return reward([chat[-1]["content"] for _ in samples], **columns)[0]
 
-    with closing(reward._scoring):
+    with closing(reward._connection):
         assert compute_rewards_per_func("Ask.", " Answer: 42", "Hmm.") == pytest.approx(len("Ask.\nHmm.") / 100)
         assert compute_rewards_per_func("Ask.", " Answer: 41", "42") == pytest.approx(1 + len("Ask.\n42") / 100)
         assert compute_rewards_per_func("42", "\n") == pytest.approx(1.03)

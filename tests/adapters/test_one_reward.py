@@ -8,11 +8,12 @@ import pytest
 from fastapi.testclient import TestClient
 
 from mindspeed_reward import Pipeline
-from mindspeed_reward.adapters import stream, trl_reward
+from mindspeed_reward.adapters import connecting, trl_reward
 from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.server.admission import Backlog
 from mindspeed_reward.server.app import Service
+from mindspeed_reward.sharing import Host
 from tests.adapters import senders
 from tests.adapters.senders import CASES, FAMILY
 from tests.chat_templates import ids_of, tokenizer_for
@@ -48,7 +49,7 @@ def save_configs(folder):
 def opened(path, model):
     with (
         Pipeline(path) as pipeline,
-        closing(stream.RowStream(Runner(load_config(path)))) as rows,
+        closing(Host(Runner(load_config(path)))) as rows,
         closing(Service(Backlog(1, 100), None)) as service,
         closing(trl_reward(path)) as trl,
         TestClient(service.app()) as client,
@@ -84,6 +85,6 @@ def test_score_itself_gives_the_rewards_computed_by_hand(places):
 def test_every_adapter_and_route_gives_the_reward_of_score(places, monkeypatch, sender, case):
     place = places[has_no_turns(sender, case)]
     monkeypatch.setenv("MINDSPEED_REWARD_CONFIG", str(place.path))
-    monkeypatch.setattr(stream, "_shared", {})
-    monkeypatch.setattr(stream, "_jobs_stream", lambda path: place.rows)  # test_sharing.py has the real ones
+    monkeypatch.setattr(connecting, "_connections", {})
+    monkeypatch.setattr(connecting, "connect", lambda *_: place.rows)  # test_sharing.py has the real ones
     assert SENDERS[sender](CASES[case], place) == pytest.approx(place.wanted[case].reward, abs=1e-4)

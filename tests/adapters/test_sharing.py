@@ -14,13 +14,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mindspeed_reward.adapters import stream, trl_reward
+from mindspeed_reward.adapters import connecting, trl_reward
 from mindspeed_reward.adapters.verl_job import VerlJob, overlong_penalty
 from mindspeed_reward.errors import ConfigError, InputError, RankError, RowError
-from mindspeed_reward.pipeline.gathering import Gathering, GroupPart
 from mindspeed_reward.pipeline.record import read_record
 from mindspeed_reward.runtime.threads import start_thread
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.sharing import Callers
+from mindspeed_reward.sharing.gathering import Gathering, GroupPart
 from tests.adapters.senders import CASES, FAMILY, Case, said, verl_row
 from tests.chat_templates import tokenizer_for
 from tests.scorers.scoring import eventually
@@ -42,10 +43,9 @@ class Share(Scorer):
 """
 MEMBER = """
 import sys
-from mindspeed_reward.adapters.stream import shared_stream
-from mindspeed_reward.pipeline.gathering import GroupPart
+from mindspeed_reward.sharing import Callers, GroupPart, connect
 from mindspeed_reward.sample import Sample
-call = shared_stream(gathers=True).submit([Sample(0, prompt="p", response="abc")], GroupPart("g", 2, 300))
+call = connect(sys.argv[1], Callers.GROUP_PARTS).submit([Sample(0, prompt="p", response="abc")], GroupPart("g", 2, 300))
 print(call.result()[0].reward, call.result()[0].extras["share"]["pid"], "ray" in sys.modules, "torch" in sys.modules)
 """
 
@@ -57,8 +57,8 @@ def config(tmp_path, monkeypatch):
     path.write_text(json.dumps({"scorers": {"share": {"type": "share.py:Share", "scale": 1}}, "record": "record"}))
     monkeypatch.setenv("MINDSPEED_REWARD_CONFIG", str(path))
     yield path
-    while stream._shared:
-        stream._shared.popitem()[1].close()
+    while connecting._connections:
+        connecting._connections.popitem()[1].close()
 
 
 @pytest.fixture
@@ -91,8 +91,8 @@ def test_a_group_that_does_not_complete_fails_and_so_do_its_late_rows():
 
 
 def test_processes_share_one_host_which_ends_with_the_last_of_them(config, no_ray):
-    with subprocess.Popen([sys.executable, "-c", MEMBER], stdout=subprocess.PIPE, text=True) as other:
-        rows = stream.shared_stream(gathers=True)
+    with subprocess.Popen([sys.executable, "-c", MEMBER, config], stdout=subprocess.PIPE, text=True) as other:
+        rows = connecting.connection_for(callers=Callers.GROUP_PARTS, no_groups=None)
         (ours,) = rows.submit(text("a"), GroupPart("g", 2, 300)).result(120)
         host = ours.extras["share"]["pid"]
         assert (ours.reward, other.stdout.read().split()) == (0.25, ["0.75", str(host), "False", "False"])
@@ -115,12 +115,12 @@ def test_under_ray_the_host_is_one_actor_and_waiting_rows_keep_none_out(config):
 
     @ray.remote(num_cpus=0)
     def send(path, response):
-        rows = stream.shared_stream(path, gathers=True)
+        rows = connecting.connection_for(path, callers=Callers.GROUP_PARTS, no_groups=None)
         calls = [rows.submit(text(response), GroupPart(str(group), 2, 300)) for group in range(1500)]
         return {(call.result()[0].reward, call.result()[0].extras["share"]["pid"]) for call in calls}
 
     with ray_connection(num_cpus=1):
-        rows = stream.shared_stream(gathers=True)
+        rows = connecting.connection_for(callers=Callers.GROUP_PARTS, no_groups=None)
         host = rows.submit(text("a")).result()[0].extras["share"]["pid"]
         assert ray.get([send.remote(str(config), "a"), send.remote(str(config), "abc")]) == [
             {(0.25, host)},
@@ -158,7 +158,7 @@ def test_groups_are_refused_where_their_size_is_not_known(config):
     with pytest.raises(ConfigError, match="does not say when it validates"):
         VerlJob(verls(use_v1=False, test_freq=5))
     with pytest.raises(ConfigError, match="one at a time"):
-        stream.shared_stream()
+        connecting.connection_for()
 
 
 def test_dapos_overlong_penalty():
