@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from mindspeed_reward.cli import options
-from mindspeed_reward.cli.terminal import say, stdout_to_stderr
+from mindspeed_reward.cli.terminal import one_line, say, stdout_to_stderr
 from mindspeed_reward.errors import RefusedError
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ Output = Annotated[
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from where an earlier run with this -o stopped.")]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="As --resume, and score the failed rows again.")]
+Restart = Annotated[bool, typer.Option("--restart", help="Discard the results that an earlier run with this -o saved.")]
 
 
 @options.with_model_flags
@@ -31,6 +32,7 @@ def command(
     output: Output = None,
     resume: Resume = False,
     retry_failed: RetryFailed = False,
+    restart: Restart = False,
     report: options.Report = None,
     **flags: Any,
 ) -> None:
@@ -40,13 +42,16 @@ def command(
     model is used. The exit status is 3 if some rows failed.
     """
     from mindspeed_reward.cli import EXIT_ROWS_FAILED
-    from mindspeed_reward.jobs.score.job import scored_file
+    from mindspeed_reward.jobs.score.job import SavedResults, scored_file
     from mindspeed_reward.rows.inputs import Inputs
     from mindspeed_reward.rows.writing import write_rewards
 
     file = output if output and not _is_stream(output) else None
     if (resume or retry_failed) and file is None:
         raise RefusedError("--resume and --retry-failed need -o FILE, as a run's results are kept beside that file.")
+    if restart and (resume or retry_failed):
+        raise RefusedError("--restart discards the results that --resume and --retry-failed go on from. Give only one.")
+    saved: SavedResults = "restart" if restart else "retry_failed" if retry_failed else "resume" if resume else None
     settings = options.pipeline_config(config, model, **flags)
     scorers = list(settings.scorers)
     with Inputs(*inputs) as source:
@@ -54,7 +59,7 @@ def command(
         with ExitStack() as resources:
             # What a user's reward function prints must not land among the results.
             with stdout_to_stderr():
-                scored = resources.enter_context(scored_file(source, settings, file, resume, retry_failed))
+                scored = resources.enter_context(scored_file(source, settings, file, saved))
             if file:
                 write_rewards(file, scored.rewards, scorers)
             else:
@@ -63,7 +68,8 @@ def command(
                 from mindspeed_reward.jobs.report import write_report
 
                 write_report(report, scored.groups(), title=Path(source.name).name)
-            say("\n".join([*scored.summary.lines(), *(f"Wrote {path}." for path in (file, report) if path)]))
+            for line in [*scored.summary.lines(), *(f"Wrote {path}." for path in (file, report) if path)]:
+                say(one_line(line))
     if scored.summary.statuses["failed"]:
         raise typer.Exit(EXIT_ROWS_FAILED)
 

@@ -15,6 +15,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
+def one_line(text: str) -> str:
+    """As `printable`, with line breaks spelled out too, so that a row's text cannot pass for a line of the log."""
+    return printable(text).replace("\n", "\\n").replace("\u2028", "\\u2028").replace("\u2029", "\\u2029")
+
+
 def say(text: str) -> None:
     # sys.stderr is looked up each time, as a progress bar replaces it to keep lines above itself.
     print(printable(text), file=sys.stderr, flush=True)

@@ -50,12 +50,12 @@ class Pipeline:
         return self._runner.submit(samples[0])
 
     def finish_group(self, rewards: Iterable[Reward]) -> list[Reward]:
-        """Give one group's results from `submit` their advantages, and apply `group_mean` and `normalize`."""
+        """Give one group's results from `submit` their advantages, and apply `group_mean`, `worst` and `normalize`."""
         return self._runner.finish_group(list(rewards))
 
     def metrics(self) -> dict[str, float]:
         """Mean scores, counts of failures, and timings, since the last call."""
-        self._runner.end_submitted_step()
+        self._runner.end_step()
         return self._runner.metrics()
 
     def sleep(self) -> None:

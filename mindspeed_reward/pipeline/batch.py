@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from mindspeed_reward.pipeline.conditions import Routing
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.configured_scorer import ConfiguredScorer
 from mindspeed_reward.pipeline.groups import total_up
@@ -17,13 +18,19 @@ OnRow = Callable[[int, Reward], None]
 
 
 class Batch:
-    def __init__(self, config: PipelineConfig, scorers: Sequence[ConfiguredScorer], samples: Sequence[Sample]) -> None:
+    """One call's samples and their rewards, which the scorers fill in."""
+
+    def __init__(
+        self, config: PipelineConfig, routing: Routing, scorers: Sequence[ConfiguredScorer], samples: Sequence[Sample]
+    ) -> None:
         """In the caller's thread. It refuses a missing column before any work starts."""
-        self._config, self._scorers, self.samples = config, scorers, samples
+        self._config = config
+        self._scorers = scorers
+        self.samples = samples
         self.caller = CallerThread()
         self.rewards = [_unscored(config, sample) for sample in samples]
         self._scorers_left = [len(scorers)] * len(samples)
-        self._chosen = {scorer.name: scorer.choose(samples) for scorer in scorers}
+        self._chosen = routing.route(samples)
         # A row that a gate will keep from a scorer need not have that scorer's columns.
         self._views = {
             scorer.name: {position: scorer.view(samples[position]) for position in self._chosen[scorer.name]}

@@ -1,6 +1,9 @@
-"""`when`: which rows a scorer applies to, by their columns."""
+"""`when`: which rows each scorer applies to, by their columns."""
 
+import fnmatch
 import logging
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mindspeed_reward.errors import ConfigError
@@ -11,34 +14,88 @@ from mindspeed_reward.sample import Sample
 
 logger = logging.getLogger(__name__)
 
+_MOST_WARNINGS = 20
+
+
+class Routing:
+    """Applies every scorer's `when`, and skips a row that would be left with shaping scorers alone."""
+
+    def __init__(self, config: PipelineConfig, continuing: bool = False) -> None:
+        self.conditions = {name: When(config, name, continuing) for name in config.scorers}
+        shaping = config.shaping_scorers()
+        self._main = [name for name in config.scorers if name not in shaping]
+        self._may_skip = bool(self._main) and all(self.conditions[name] for name in self._main)
+        self._warned_of: set[str] = set()
+
+    def route(self, samples: Sequence[Sample]) -> dict[str, Sequence[int]]:
+        """For each scorer, the positions of the samples that it applies to."""
+        chosen = {name: when.positions(samples) for name, when in self.conditions.items()}
+        self.refuse_scorers_names()
+        if not self._may_skip:
+            return chosen
+        named = {position for name, when in self.conditions.items() if when for position in chosen[name]}
+        for position, sample in enumerate(samples):
+            if position not in named:
+                self._warn_of_skip(sample)
+        return {name: chosen[name] if when else sorted(named) for name, when in self.conditions.items()}
+
+    def note_columns(self, sample: Sample) -> None:
+        """For a caller that sees all its rows before any is scored."""
+        for when in self.conditions.values():
+            when.matches(sample)
+
+    def refuse_scorers_names(self) -> None:
+        for when in self.conditions.values():
+            when.refuse_scorers_names()
+
+    def warn_of_unseen_columns(self) -> None:
+        for when in self.conditions.values():
+            when.warn_of_unseen_columns()
+
+    def _warn_of_skip(self, sample: Sample) -> None:
+        if len(self._warned_of) >= _MOST_WARNINGS:
+            return
+        columns = dict.fromkeys(column for name in self._main for column in self.conditions[name].columns)
+        values = " and ".join(describe_column(sample, column) for column in columns)
+        if values not in self._warned_of:
+            self._warned_of.add(values)
+            logger.warning("Rows with %s are skipped, as no scorer's `when` names them. One is %r.", values, sample.id)
+
 
 class When:
-    """A column that no row has would turn the scorer off without a word, so it keeps track of those."""
+    """One scorer's `when`. It keeps track of columns that no row has had, as those turn the scorer off."""
 
     def __init__(self, config: PipelineConfig, name: str, continuing: bool = False) -> None:
         self._name = name
         when = config.scorers[name].when
-        self._accepted = {column: set(map(_spelling, values)) for column, values in when.items()}
+        self.columns: Mapping[str, _AcceptedValues] = {column: _AcceptedValues(when[column]) for column in when}
         self._unseen = set() if continuing else set(when)
         # Keys that are other scorers' names, until a row shows them to be columns too.
         self._doubtful = self._unseen & set(config.scorers) - {name}
         self._tested = False
 
     def __bool__(self) -> bool:
-        return bool(self._accepted)
+        return bool(self.columns)
+
+    def positions(self, samples: Sequence[Sample]) -> Sequence[int]:
+        if not self:
+            return range(len(samples))
+        return [position for position, sample in enumerate(samples) if self.matches(sample)]
 
     def matches(self, sample: Sample) -> bool:
-        matches = self._tested = True
-        for column, accepted in self._accepted.items():
+        return not self.unmatched_columns(sample)
+
+    def unmatched_columns(self, sample: Sample) -> list[str]:
+        self._tested = True
+        unmatched = []
+        for column, accepted in self.columns.items():
             value = find_column(sample, column)
-            if value is MISSING:
-                matches = False
-                continue
-            self._unseen.discard(column)
-            self._doubtful.discard(column)
-            values = [value] if isinstance(value, str) else json_safe(value)
-            matches &= not accepted.isdisjoint(map(_spelling, values if isinstance(values, list) else [values]))
-        return matches
+            if value is not MISSING:
+                self._unseen.discard(column)
+                self._doubtful.discard(column)
+            if value is MISSING or not accepted.accepts(value):
+                unmatched.append(column)
+        return unmatched
 
     def refuse_scorers_names(self) -> None:
         """Call it once some rows have been tested."""
@@ -46,11 +103,27 @@ class When:
             refuse_scorers_name(self._name, min(self._doubtful))
 
     def warn_of_unseen_columns(self) -> None:
-        if self._tested:
-            unseen, self._unseen = self._unseen - self._doubtful, set()
-            for column in sorted(unseen):
-                message = "scorer %r has applied to no row: none had the column %r of its `when`"
-                logger.warning(message, self._name, column)
+        if not self._tested:
+            return
+        for column in sorted(self._unseen - self._doubtful):
+            logger.warning("scorer %r has applied to no row: none had the column %r of its `when`", self._name, column)
+        self._unseen = set()
+
+
+class _AcceptedValues:
+    """The values that `when` lists for one column. Each matches itself, and one with `*` or `?` is also a glob."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._exact = set(map(_spelling, values))
+        self._globs = [re.compile(fnmatch.translate(text)) for text in self._exact if text and set(text) & set("*?")]
+
+    def accepts(self, value: Any) -> bool:
+        """A column that holds a list matches if any item does."""
+        plain = value if isinstance(value, str) else json_safe(value)
+        for text in map(_spelling, plain if isinstance(plain, list) else [plain]):
+            if text in self._exact or (text is not None and any(glob.match(text) for glob in self._globs)):
+                return True
+        return False
 
 
 def refuse_scorers_name(scorer: str, key: str) -> None:
@@ -60,9 +133,13 @@ def refuse_scorers_name(scorer: str, key: str) -> None:
     )
 
 
+def describe_column(sample: Sample, column: str) -> str:
+    value = find_column(sample, column)
+    return f"no column {column!r}" if value is MISSING else f"{column} = {json_safe(value)!r:.100}"
+
+
 def _spelling(value: Any) -> str | None:
     """Values are compared as text, because a CSV file has "3" and "TRUE" where a config has 3 and true."""
     if value is None:
         return None
-    text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
-    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip().casefold()

@@ -1,16 +1,16 @@
 """A whole config: the scorers, and what stands beside them."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
 
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config_problems import describe_problems, nearest
-from mindspeed_reward.pipeline.formulas import formula
+from mindspeed_reward.pipeline.formulas import FormulaError, formula
 from mindspeed_reward.pipeline.yaml_file import read_yaml
 from mindspeed_reward.scorers.base import Scorer, Unit
 from mindspeed_reward.scorers.registry import find_scorer, known_types, read_settings, scorer_class
@@ -19,18 +19,21 @@ from mindspeed_reward.settings import Number, Settings
 
 
 class PipelineConfig(Settings):
+    """A config, checked. Its paths are absolute once `load_config` returns it."""
+
+    # Each scorer's name and its settings.
     scorers: dict[str, SerializeAsAny[ScorerSettings]]
-    # A formula over the scorers' names, in place of the weighted sum.
+    # A formula over the scorers' names, which replaces the weighted sum.
     reward: str | None = None
-    # Our name for a column -> its name in the rows.
+    # For rows whose columns have other names: {our name: the name in the rows}.
     columns: dict[str, str] = Field(default_factory=dict)
-    # The reward of a row that no scorer applies to, where the caller can only take a number.
+    # The reward of a skipped row, for a trainer that can only take a number. Unset, such a row stops the run.
     on_skip: Number | None = None
-    # A folder that keeps what was scored.
+    # A folder in which every scored row is kept with its result.
     record: Path | None = None
-    # Models hold accelerator memory only during `score` and `ascore`. With `submit`, call `sleep()` yourself.
+    # Models hold accelerator memory only while a step is being scored. With `submit`, call `sleep()` yourself.
     sleep_between_steps: bool = False
-    # With this many responses unfinished, the next call waits.
+    # When this many responses are unfinished, the next call waits.
     max_pending: int = Field(default=16384, ge=1)
 
     def scorer_classes(self) -> dict[str, type[Scorer]]:
@@ -45,21 +48,55 @@ class PipelineConfig(Settings):
         only_if = self.scorers[name].only_if
         return [] if only_if is None else formula(only_if).names
 
+    def used_scorers(self) -> list[str]:
+        """The scorers whose scores go into the reward."""
+        if self.reward is not None:
+            return formula(self.reward).names
+        return [name for name, own in self.scorers.items() if own.weight]
+
     def watched_scorers(self) -> list[str]:
         """Checks, and monitors, which the reward does not use. A run must not get worse by any of them."""
-        used = {name for name, own in self.scorers.items() if own.weight}
-        if self.reward is not None:
-            used = set(formula(self.reward).names)
-        return [
-            name
-            for name, kind in self.scorer_classes().items()
-            if kind.is_check or not (name in used or kind.is_teacher)
-        ]
+        monitors = self._monitors()
+        return [name for name, kind in self.scorer_classes().items() if kind.is_check or name in monitors]
+
+    def shaping_scorers(self) -> list[str]:
+        """The scorers that cannot tell by themselves whether a response did its task."""
+        monitors = self._monitors()
+        return [name for name, kind in self.scorer_classes().items() if kind.shapes_only or name in monitors]
+
+    def _monitors(self) -> list[str]:
+        used = self.used_scorers()
+        return [name for name, kind in self.scorer_classes().items() if name not in used and not kind.is_teacher]
+
+    def worst_score(self, name: str, choices: Sequence[float], scores: Mapping[str, float | None] | None = None) -> float:
+        """The lowest or the highest of the choices, whichever gives the lower reward beside a row's other scores."""
+        low, high = min(choices), max(choices)
+        if self.reward is None:
+            return high if self.scorers[name].weight < 0 else low
+        others = {other: 1.0 if scores is None else scores.get(other) or 0.0 for other in self.scorers}
+        try:
+            at_low, at_high = (formula(self.reward).evaluate(others | {name: end}) or 0.0 for end in (low, high))
+        except FormulaError:
+            return low
+        return high if at_high < at_low else low
+
+    def gated_out_score(self, name: str) -> float | Literal["worst"] | None:
+        """A scorer's score where its `only_if` is false. Unset, that is null, unless a null would beat real scores."""
+        own = self.scorers[name]
+        if own.only_if is None or own.otherwise is not None:
+            return own.otherwise
+        if own.normalize:  # a null would count as the group's mean
+            return "worst"
+        if own.clip and not scorer_class(own).has_natural_zero:
+            return self.worst_score(name, [0.0, *own.clip]) or None
+        return None
 
     def needs_whole_groups(self) -> str | None:
         """Why a part of a group would get other rewards than the whole, or None."""
         reasons = [f"scorer {name!r} scores whole groups" for name in self.scorers_by("group")]
         reasons += [f"scorer {name!r} has `normalize: group`" for name, own in self.scorers.items() if own.normalize]
+        worst = [name for name in self.scorers if self.gated_out_score(name) == "worst"]
+        reasons += [f"scorer {name!r} has `otherwise: worst`" for name in worst]
         return reasons[0] if reasons else None
 
     def refuse_partial_groups(self, cause: str) -> None:
@@ -83,7 +120,7 @@ class PipelineConfig(Settings):
         return settings
 
     @model_validator(mode="after")
-    def _check_formulas(self) -> "PipelineConfig":
+    def _check_together(self) -> "PipelineConfig":
         for name, settings in self.scorers.items():
             self._check_formula(f"scorers.{name}.only_if", settings.only_if)
             if self.reward is not None and "weight" in settings.model_fields_set:
@@ -94,7 +131,28 @@ class PipelineConfig(Settings):
         except CycleError as error:
             circle = " -> ".join(reversed(error.args[1]))
             raise ConfigError(f"only_if: these scorers wait for each other in a circle: {circle}") from None
+        for name, settings in self.scorers.items():
+            if settings.only_if is not None and not scorer_class(settings).has_natural_zero:
+                self._check_gate(name)
+            if settings.per_turn and name not in self.scorers_by("row"):
+                raise ConfigError(f"scorers.{name}.per_turn: needs a scorer of single rows, not of groups or batches.")
         return self
+
+    def _check_gate(self, name: str) -> None:
+        """For a scorer with no natural zero: a row that fails the gate must not rank above one that passes it."""
+        own = self.scorers[name]
+        if own.otherwise == "worst" or name not in self.used_scorers():
+            return
+        if own.clip is None:
+            raise ConfigError(
+                f"scorers.{name}: its scores can be of any size, so a row that fails `only_if` could rank above one "
+                "that passes. Set `otherwise: worst`, or bound the scores with `clip`."
+            )
+        if own.otherwise is not None and self.worst_score(name, [own.otherwise, *own.clip]) != own.otherwise:
+            raise ConfigError(
+                f"scorers.{name}.otherwise: with {own.otherwise:g}, a row that fails `only_if` ranks above one that "
+                f"passes with {self.worst_score(name, own.clip):g}. Leave `otherwise` out, or set it to `worst`."
+            )
 
     def _check_formula(self, key: str, text: str | None) -> None:
         try:

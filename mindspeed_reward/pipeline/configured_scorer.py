@@ -8,10 +8,9 @@ from dataclasses import replace
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.messages import THINK_OPEN
 from mindspeed_reward.pipeline.calling import ScorerCalls
-from mindspeed_reward.pipeline.conditions import When
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.formulas import FormulaError, formula
-from mindspeed_reward.pipeline.groups import INPUT_FAILED, PAST_FAILURE_RATE, has_failed
+from mindspeed_reward.pipeline.groups import GATED_OUT, INPUT_FAILED, PAST_FAILURE_RATE, has_failed
 from mindspeed_reward.pipeline.tally import ScorerTally
 from mindspeed_reward.pipeline.thinking import without_thinking
 from mindspeed_reward.rows.columns import MISSING, Columns, find_column
@@ -22,6 +21,9 @@ from mindspeed_reward.types import Reward, Score, as_arrays
 
 logger = logging.getLogger(__name__)
 
+# How the reason starts where a scorer did not run.
+GATE_CLOSED = "Its gate is closed:"
+
 FAILURE_WINDOW = 1000
 FAILURE_WINDOW_MINIMUM = 100
 
@@ -30,14 +32,18 @@ Adapt = Callable[[Sample], Sample]
 
 
 class ConfiguredScorer:
+    """An open scorer with its gate, its `clip`, its `on_error` and its counts."""
+
     def __init__(self, config: PipelineConfig, name: str, scorer: Scorer, adapt: Adapt | None, continuing: bool):
-        self.name, self.settings, self.scorer = name, config.scorers[name], scorer
+        self.name = name
+        self.settings = config.scorers[name]
+        self.scorer = scorer
         self.calls = ScorerCalls(name, scorer, self.settings)
-        self.when = When(config, name, continuing)
         self.tally = ScorerTally(name)
         # The scorers whose scores this one waits for.
         self.inputs = config.gate_inputs(name)
         self._gate = None if self.settings.only_if is None else formula(self.settings.only_if)
+        self._gated_out_score = config.gated_out_score(name)
         self._adapt = adapt
         self._had_first_row = continuing
         self._recent: deque[bool] = deque()
@@ -48,25 +54,26 @@ class ConfiguredScorer:
     def is_gated(self) -> bool:
         return self._gate is not None
 
-    def choose(self, samples: Sequence[Sample]) -> Sequence[int]:
-        """The positions that `when` lets through."""
-        if not self.when:
-            return range(len(samples))
-        chosen = [position for position, sample in enumerate(samples) if self.when.matches(sample)]
-        self.when.refuse_scorers_names()
-        return chosen
-
     def passes_gate(self, reward: Reward) -> bool:
         """Whether to score a row whose inputs have finished. If not, this scorer's part of it is written."""
         if failed := next((name for name in self.inputs if has_failed(reward, name)), None):
             reward.errors[self.name] = f"{INPUT_FAILED}: {failed!r}"
             return False
+        if self._gate is None:
+            return True
+        inputs = {name: reward.scores[name] for name in self._gate.names}
         try:
-            if self._gate is None or self._gate.evaluate({name: reward.scores[name] for name in self.inputs}):
+            if self._gate.evaluate(inputs):
                 return True
-            reward.scores[self.name] = self.settings.otherwise
         except FormulaError as error:
             self.enter(Score(error=f"`only_if`: {error}"), reward)
+            return False
+        given = ", ".join(f"{name} = {'null' if score is None else f'{score:g}'}" for name, score in inputs.items())
+        reward.reasons[self.name] = f"{GATE_CLOSED} `{self.settings.only_if}` is false, with {given}."
+        if self._gated_out_score == "worst":
+            reward.extras[self.name] = {GATED_OUT: True}
+        else:
+            reward.scores[self.name] = self._gated_out_score
         return False
 
     def view(self, sample: Sample) -> Sample | Score:
@@ -128,7 +135,7 @@ class ConfiguredScorer:
             reward.scores[self.name] = cover
         if not self._warned_of_cover:
             self._warned_of_cover = True
-            message = "scorer %r failed on row %r (%s). `on_error: %s` stands in for this and later failures"
+            message = "scorer %r failed on row %r (%r). `on_error: %s` stands in for this and later failures"
             logger.warning(message, self.name, reward.id, error, cover)
 
     def _remember(self, failed: bool) -> None:

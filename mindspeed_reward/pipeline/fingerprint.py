@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from mindspeed_reward.pipeline.config import PipelineConfig
+from mindspeed_reward.pipeline.imports import imported_files
+from mindspeed_reward.runtime.references import source_file
 from mindspeed_reward.scorers.base import Scorer
 
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|distcp)|latest_checkpointed_iteration\.txt")
@@ -23,7 +25,8 @@ def digests(config: PipelineConfig, scorers: Mapping[str, Scorer]) -> dict[str, 
     """One digest of the config with the Python files that it names, and one of each open model's weights."""
     weights = {name: digest for name, scorer in scorers.items() if (digest := scorer.weights_digest())}
     models = [name for name, scorer in scorers.items() if scorer.loads_slowly]
-    return {"config": _digest(fingerprint(config, without_files=models))[:16], "weights": weights}
+    parts = fingerprint(config, without_files=models) | fingerprint_of_imports(config)
+    return {"config": _digest(parts)[:16], "weights": weights}
 
 
 def fingerprint(config: PipelineConfig, without_files: Collection[str] = ()) -> dict[str, str]:
@@ -42,6 +45,17 @@ def fingerprint(config: PipelineConfig, without_files: Collection[str] = ()) -> 
         files = {} if name in without_files else settings.files()
         for phrase, path in files.items():
             parts[phrase.format(scorer=f"scorer {name!r}")] = _content_digest(path)
+    return parts
+
+
+def fingerprint_of_imports(config: PipelineConfig) -> dict[str, str]:
+    """As `fingerprint`, for the modules that the config's Python files import."""
+    parts = {}
+    for name, settings in config.scorers.items():
+        for reference in (settings.type, getattr(settings, "function", None)):
+            if isinstance(reference, str) and ":" in reference and (source := source_file(reference)):
+                for module, path in imported_files(source.absolute()).items():
+                    parts[f"the module {module}, which scorer {name!r} imports,"] = _file_digest(path)
     return parts
 
 

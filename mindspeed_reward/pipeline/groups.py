@@ -16,7 +16,11 @@ INPUT_FAILED = "a scorer that it depends on failed"
 # The key in `errors` for what is no scorer's failure.
 COMBINING = "(reward)"
 
-_AWAITS_GROUP = "`normalize: group` needs the rest of the group; call finish_group"
+# A scorer's extras for a row that is to get its worst score in the group.
+GATED_OUT = "gated_out"
+
+_AWAITS_NORMALIZE = "`normalize: group` needs the rest of the group; call finish_group"
+_AWAITS_WORST = "`otherwise: worst` needs the rest of the group; call finish_group"
 
 
 def has_failed(reward: Reward, scorer: str) -> bool:
@@ -26,21 +30,28 @@ def has_failed(reward: Reward, scorer: str) -> bool:
 
 def awaits_group(reward: Reward) -> bool:
     """Whether the row lacks a reward only because its group is not finished."""
-    return reward.errors.get(COMBINING) == _AWAITS_GROUP
+    return reward.errors.get(COMBINING) in (_AWAITS_NORMALIZE, _AWAITS_WORST)
+
+
+def _is_gated_out(reward: Reward, scorer: str) -> bool:
+    return scorer in reward.extras and reward.extras[scorer].get(GATED_OUT) is True
 
 
 def total_up(config: PipelineConfig, reward: Reward, normalized: Mapping[str, float] | None = None) -> None:
     """Set a row's status and reward from its scores and errors. `normalized` has the scores that its group replaces."""
-    reward.status, reward.reward = "failed", None
+    reward.status = "failed"
+    reward.reward = None
     if reward.errors:
         reward.errors.pop(COMBINING, None)
         if any(has_failed(reward, name) for name in config.scorers):
             return
     values = {name: score for name in config.scorers if (score := reward.scores.get(name)) is not None}
-    if not values:
+    if any(name not in values and _is_gated_out(reward, name) for name in reward.extras):
+        reward.errors[COMBINING] = _AWAITS_WORST
+    elif not values:
         reward.status = "skipped"
     elif normalized is None and any(config.scorers[name].normalize for name in values):
-        reward.errors[COMBINING] = _AWAITS_GROUP
+        reward.errors[COMBINING] = _AWAITS_NORMALIZE
     else:
         _combine(config, reward, {**values, **normalized} if normalized else values)
 
@@ -60,11 +71,12 @@ def _combine(config: PipelineConfig, reward: Reward, values: Mapping[str, float]
                 reward.scores[name] = None
                 reward.errors[name] = f"the score {value:g} makes the weighted sum overflow; set `clip`"
                 return
-    reward.status, reward.reward = "ok", total
+    reward.status = "ok"
+    reward.reward = total
 
 
 def finish_group(config: PipelineConfig, rewards: Sequence[Reward]) -> list[Reward]:
-    """Copies of one group's rewards, with `group_mean` and `normalize` applied and advantages set."""
+    """Copies of one group's rewards, with `group_mean`, `worst` and `normalize` applied, and advantages set."""
     copies = [_copy(reward) for reward in rewards]
     _finish(config, copies)
     return copies
@@ -85,6 +97,9 @@ def finish_groups(config: PipelineConfig, samples: Sequence[Sample], rewards: li
 def _finish(config: PipelineConfig, rewards: list[Reward]) -> None:
     if any(reward.errors for reward in rewards):
         _fill_group_means(config, rewards)
+    for name, settings in config.scorers.items():
+        if settings.only_if is not None:
+            _fill_worst(config, name, rewards)
     if names := [name for name, settings in config.scorers.items() if settings.normalize]:
         _normalize(config, names, rewards)
     scored = [reward for reward in rewards if reward.reward is not None]
@@ -116,12 +131,24 @@ def advantages(values: Sequence[float]) -> list[float]:
     return [(value - mean) / (deviation + 1e-8 * scale) for value in scaled]
 
 
+def _fill_worst(config: PipelineConfig, name: str, rewards: list[Reward]) -> None:
+    given = _scores_given(name, rewards) or [0.0]
+    for reward in rewards:
+        if _is_gated_out(reward, name):
+            reward.scores[name] = config.worst_score(name, given, reward.scores)
+            total_up(config, reward)
+
+
+def _scores_given(name: str, rewards: list[Reward]) -> list[float]:
+    passed = (reward for reward in rewards if not _is_gated_out(reward, name))
+    return [score for reward in passed if (score := reward.scores.get(name)) is not None]
+
+
 def _fill_group_means(config: PipelineConfig, rewards: list[Reward]) -> None:
     for name, settings in config.scorers.items():
         if settings.on_error != "group_mean":
             continue
-        given = [reward.scores.get(name) for reward in rewards if name not in reward.errors]
-        others = [score for score in given if score is not None]
+        others = _scores_given(name, [reward for reward in rewards if name not in reward.errors])
         if not others:
             continue
         mean = math.fsum(score / len(others) for score in others)

@@ -33,13 +33,13 @@ from mindspeed_reward.types import Reward
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# Rows from `submit` belong to no call, so a pause this long between them starts a new step.
-STEP_GAP_SECONDS = 30.0
 _FILE_NAME = re.compile(r"step-(?P<step>\d+)-(?P<pid>\d+)-[0-9a-f]+\.jsonl")
 
 
 @dataclass(frozen=True)
 class Recorded:
+    """One line of a record."""
+
     # Counts one writer's calls, so an evaluation's batches are steps too. Prefer `trainer_step` where there is one.
     step: int
     # Its `group_key` includes the step: a prompt that comes back later is another group.
@@ -60,7 +60,7 @@ class Recorded:
 
 
 class Recorder:
-    """Never shares a file with another writer. A failed write is logged, as it must not cost a run its rewards."""
+    """Writes a record, in files of its own. A failed write is logged, as it must not cost a run its rewards."""
 
     def __init__(self, folder: Path, watched: Collection[str]) -> None:
         try:
@@ -75,13 +75,11 @@ class Recorder:
         self._writer = f"{os.getpid()}-{secrets.token_hex(4)}"
         self._lock = threading.RLock()
         self._stream: BinaryIO | None = None
-        self._appended_at = 0.0
         self._failing = False
-        self._latest = (-1, False)
 
     def write_step(self, samples: Iterable[Sample], rewards: Iterable[Reward]) -> None:
         with self._lock:
-            self.end_stream()
+            self.end_step()
             self._step += 1
             step, path = self._step, self._path()
         try:
@@ -92,14 +90,6 @@ class Recorder:
 
     def append(self, sample: Sample, reward: Reward) -> None:
         with self._lock:
-            now = time.monotonic()
-            if sample.trainer_step is None:
-                if now - self._appended_at > STEP_GAP_SECONDS:
-                    self.end_stream()
-            elif (moment := (sample.trainer_step, bool(sample.evaluating))) > self._latest:
-                self._latest = moment  # an asynchronous trainer's late rows start no step
-                self.end_stream()
-            self._appended_at = now
             if self._failing:
                 return
             try:
@@ -114,9 +104,12 @@ class Recorder:
                     "the rest of step %d is not recorded in %s: %s", self._step, self._folder, error.strerror
                 )
 
-    def end_stream(self) -> None:
+    def end_step(self) -> None:
+        """The next row that is appended starts a new file."""
         with self._lock:
-            stream, self._stream, self._failing = self._stream, None, False
+            stream = self._stream
+            self._stream = None
+            self._failing = False
             if stream is not None:
                 with suppress(OSError):  # `append` has logged it
                     stream.close()
@@ -174,7 +167,7 @@ def _read_line(step: int, line: bytes, path: Path, place: str) -> Recorded:
     record = row[NOTES]
     if record["version"] != FORMAT_VERSION:
         raise InputError(f"{place} has record format {record['version']}. Upgrade mindspeed-reward to read it.")
-    reward = Reward(**record["result"])
+    reward = Reward(**{"group_key": record["group_key"]} | record["result"])
     (sample,) = samples_from_row(row, 0, place=place, folder=path.parent)
     columns = Columns({name: value for name, value in sample.columns.items() if name != NOTES})
     group_key = f"{step}:{record['group_key']}"

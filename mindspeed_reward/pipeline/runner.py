@@ -15,12 +15,14 @@ from typing import Any, TypeVar
 from mindspeed_reward.errors import ConfigError, InputError, RewardError
 from mindspeed_reward.pipeline.alarms.watch import RunWatch
 from mindspeed_reward.pipeline.batch import Batch, OneScorerBatch, OnRow
+from mindspeed_reward.pipeline.conditions import Routing
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.configured_scorer import Adapt
 from mindspeed_reward.pipeline.fingerprint import digests
 from mindspeed_reward.pipeline.groups import finish_group, finish_groups
 from mindspeed_reward.pipeline.opening import open_scorers
 from mindspeed_reward.pipeline.record import Recorder
+from mindspeed_reward.pipeline.steps import IdleSleep, Steps
 from mindspeed_reward.pipeline.tally import RewardTally
 from mindspeed_reward.runtime.loop import EventLoop
 from mindspeed_reward.runtime.threads import Threads, result_of, settle
@@ -38,7 +40,10 @@ class _AwaitingGroup(Reward):
 
 
 class Runner:
-    """Any thread may call it. Cancelling a call, or interrupting it with Ctrl-C, cancels its work."""
+    """A config's open scorers, behind `Pipeline` and every other way in. It takes samples and gives rewards.
+
+    Any thread may call it. Cancelling a call, or interrupting it with Ctrl-C, cancels its work.
+    """
 
     def __init__(
         self,
@@ -56,7 +61,9 @@ class Runner:
         self._pending = 0
         self._closed = False
         self._pid = os.getpid()
+        self.routing = Routing(config, continuing)
         self._tally = RewardTally()
+        self._idle: IdleSleep | None = None
         self._watch = RunWatch(config.watched_scorers())
         self._needs_groups = config.needs_whole_groups()
         with ExitStack() as resources:
@@ -65,13 +72,16 @@ class Runner:
             # For what must not hold up the loop: writing the record, and the callbacks on our futures.
             self._finisher = Threads("mindspeed-reward results", 1)
             resources.callback(self._finisher.close, 5)
-            self._recorder = Recorder(config.record, self._watch.watched) if config.record else None
+            recorder = Recorder(config.record, self._watch.watched) if config.record else None
+            self._steps = Steps(self._watch, recorder)
             self.scorers = open_scorers(config, prebuilt, adapters, continuing, self._loop, resources)
             resources.callback(self._loop.cancel_all)
-            if self._recorder:
-                self._recorder.digests = self.digests
+            if recorder:
+                recorder.digests = self.digests
             if config.sleep_between_steps:
                 self.sleep()
+                self._idle = IdleSleep(self.sleep)
+                resources.callback(self._idle.close)
             self._resources = resources.pop_all()
         atexit.register(self.close)
 
@@ -111,12 +121,16 @@ class Runner:
         """Start scoring a part of a step, after waiting for room. The groups are those within it."""
         self._check_groups(samples)
         batch = self._batch(samples)
-        return self._begin(batch, Future(), lambda done: self._note(samples, finish_groups(self.config, samples, done)))
+
+        def finish(rewards: list[Reward]) -> list[Reward]:
+            return self._note(samples, finish_groups(self.config, samples, rewards))
+
+        return self._begin(batch, self._call_before_idle_sleep(), finish)
 
     def start_scorer(self, name: str, samples: Sequence[Sample]) -> Future[list[Score]]:
         """Start one scorer alone, after waiting for room. Its scores come as it gave them, and nothing is recorded."""
         scorer = self.scorers[list(self.config.scorers).index(name)]
-        return self._begin(OneScorerBatch(scorer, samples), Future())
+        return self._begin(OneScorerBatch(scorer, samples), self._call_before_idle_sleep())
 
     def start_rows(self, samples: Sequence[Sample], on_row: OnRow) -> Future[list[Reward]]:
         """For a job that finishes the groups itself. Nothing is recorded."""
@@ -143,11 +157,11 @@ class Runner:
                 self._note([given.sample], [reward])
         return finished
 
-    def end_submitted_step(self) -> None:
-        """Take the rows that `start` and `submit` finish from now on as a new step."""
-        self._watch.end_step()
-        if self._recorder:
-            self._recorder.end_stream()
+    def end_step(self) -> None:
+        """For a caller that knows where a step ends: rows that `start` and `submit` finish later are a new step."""
+        self._steps.end_step()
+
+    end_submitted_step = end_step
 
     def metrics(self) -> dict[str, float]:
         """What happened since the last call."""
@@ -165,7 +179,7 @@ class Runner:
     def sleep(self) -> None:
         """Give back the accelerator's memory. Scoring takes it again."""
         self._check_usable()
-        self.end_submitted_step()
+        self.end_step()
         for scorer in self.scorers:
             scorer.scorer.sleep()
 
@@ -191,8 +205,8 @@ class Runner:
             finally:
                 for call in list(self._open):
                     settle(call, RewardError("the pipeline was closed before these rows were scored"))
-                self.end_submitted_step()
-        self._warn_of_unseen_columns()
+                self.end_step()
+        self.routing.warn_of_unseen_columns()
 
     def _check_usable(self) -> None:
         if self._closed:
@@ -211,33 +225,32 @@ class Runner:
         self._begin(self._batch(samples), call)
 
     def _finish_step(self, samples: Sequence[Sample], rewards: list[Reward]) -> list[Reward]:
-        self._tally.add(rewards := finish_groups(self.config, samples, rewards))
-        self._warn_of_unseen_columns()
-        self._watch.add(zip(samples, rewards, strict=True))
-        self._watch.end_step()
-        if self._recorder and samples:
-            self._recorder.write_step(samples, rewards)
+        finish_groups(self.config, samples, rewards)
+        self._tally.add(rewards)
+        self.routing.warn_of_unseen_columns()
+        self._steps.add_whole_step(samples, rewards)
         return rewards
 
     def _note(self, samples: Sequence[Sample], rewards: list[Reward]) -> list[Reward]:
         self._tally.add(rewards)
-        self._watch.add(zip(samples, rewards, strict=True))
-        if self._recorder:
-            for sample, reward in zip(samples, rewards, strict=True):
-                self._recorder.append(sample, reward)
+        self._steps.add_rows(samples, rewards)
         return rewards
+
+    def _call_before_idle_sleep(self) -> Future[Any]:
+        """A new call. With `sleep_between_steps`, the scorers sleep if no other follows it soon."""
+        call: Future[Any] = Future()
+        if idle := self._idle:
+            idle.call_began()
+            call.add_done_callback(lambda _: idle.call_ended())
+        return call
 
     def _rest(self) -> None:
         if self.config.sleep_between_steps and not self._closed and all(map(Future.done, list(self._open))):
             self.sleep()
 
-    def _warn_of_unseen_columns(self) -> None:
-        for scorer in self.scorers:
-            scorer.when.warn_of_unseen_columns()
-
     def _batch(self, samples: Sequence[Sample]) -> Batch:
         self._check_usable()
-        return Batch(self.config, self.scorers, samples)
+        return Batch(self.config, self.routing, self.scorers, samples)
 
     def _begin(
         self,

@@ -18,26 +18,37 @@ class ScorerSettings(Settings):
     # The class that `type` named when the config was read.
     _scorer: Any = PrivateAttr(default=None)
 
+    # The kind of scorer: a built-in type, or your own class as `file.py:Class` or `package.module:Class`.
     type: str = ""
+    # The score is multiplied by this in the reward's weighted sum.
     weight: Number = 1.0
-    # {column: value or [values]}. Every column must match, as text, or be a list that holds the value.
+    # The rows that this scorer applies to, as {column: value or [values]}. Every column must match. Case is ignored,
+    # and a value may be a glob such as `math*`.
     when: dict[str, list[Any]] = Field(default_factory=dict)
-    # A formula over other scorers' scores. Where it is false, the score is `otherwise`.
+    # A gate: a formula over other scorers' scores. Where it is false, this scorer does no work.
     only_if: str | None = None
-    otherwise: Number | None = None
-    # The reward uses this scorer's advantage in place of its score, as in GDPO.
+    # The score where `only_if` is false: a number, or `worst` for this scorer's worst score in the row's group.
+    otherwise: Literal["worst"] | Number | None = None
+    # With `group`, the reward uses this scorer's advantage within the group in place of its score, as in GDPO.
     normalize: Literal["group"] | None = None
+    # What happens when this scorer fails on a row: `fail` fails the row, `group_mean` gives it the mean score of the
+    # rest of its group, and a number is used as the score.
     on_error: Literal["fail", "group_mean"] | Number = "fail"
-    # Past this share of the last 1,000 rows, `on_error` covers no failure. It acts from the 100th row.
+    # If more than this share of the last 1,000 rows failed, `on_error` stops applying and those rows fail. It is
+    # checked from the 100th row on.
     max_failure_rate: Number | None = Field(default=None, ge=0, le=1)
-    # Seconds for one row, from when its work starts.
+    # The seconds allowed for one row, counted from when its work starts.
     timeout: Number | None = Field(default=None, gt=0)
-    # [low, high], applied before the weight.
+    # The score is limited to [low, high] before the weight is applied.
     clip: Bounds | None = None
-    # The scorer sees only what follows the last `</think>`. Unfinished thinking is an empty response.
+    # The scorer sees only what follows the thinking. A response that was cut off while thinking is empty.
     strip_think: bool = False
-    # For a chat template that ends the prompt with `<think>`, which a row's messages do not show.
+    # Set it if the chat template ends the prompt with `<think>`, and the rows are text that does not show this.
     template_opens_think: bool = False
+    # Also score the episode as it stood after each of the policy's turns. The output's `turns` lists those scores.
+    per_turn: bool = False
+    # With `per_turn`, how the turns' scores become the scorer's score.
+    reduce_turns: Literal["last", "mean", "sum", "min"] = "last"
 
     def anchored(self, folder: Path) -> dict[str, Any]:
         """The settings that hold a path, made absolute from the config's folder."""
@@ -63,9 +74,11 @@ class ScorerSettings(Settings):
         return restore_settings, ({name: getattr(self, name) for name in self.model_fields_set},)
 
     @model_validator(mode="after")
-    def _otherwise_needs_a_gate(self) -> "ScorerSettings":
+    def _check_dependent_keys(self) -> "ScorerSettings":
         if self.otherwise is not None and self.only_if is None:
             raise ValueError("`otherwise` is the score where `only_if` is false, and there is no `only_if`")
+        if self.reduce_turns != "last" and not self.per_turn:
+            raise ValueError("`reduce_turns` needs `per_turn: true`")
         return self
 
     @field_validator("when", mode="before")

@@ -76,11 +76,12 @@ class Evaluation:
 
     def _follow_run(self, group: Sequence[Scored], step: int) -> int:
         trainer_step = group[0][0].trainer_step
-        if step != self._recorded_step and trainer_step is not None and trainer_step < (self.watch.step or 0):
-            self.watch.end_step()  # the run went back to a checkpoint
+        shown_step = step if trainer_step is None else trainer_step
+        if step != self._recorded_step and shown_step != self.watch.step:
+            self.watch.end_step()
         self._recorded_step = step
         self.watch.add(group, step)
-        return step if trainer_step is None else trainer_step
+        return shown_step
 
     def _label(self, sample: Sample) -> bool | None:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import closing
@@ -87,6 +88,8 @@ def fit(source: str | Path, settings: NetworkSettings, output: Path) -> FitSumma
         draft.mkdir()
         save_classifier(backbone, head.weights, draft, features.last_tokens)
         (draft / "fit.json").write_text(json.dumps({"format": 1, **asdict(summary)}, indent=2) + "\n")
+        for weights in draft.glob("*.safetensors"):  # safetensors lets only the owner read them
+            shutil.copymode(draft / "fit.json", weights)
     return summary
 
 
@@ -120,7 +123,7 @@ def pair_features(pairs: Sequence[Pair], settings: NetworkSettings) -> PairFeatu
         if error := chosen.error or rejected.error:
             failures += 1
             if failures <= _MOST_FAILURES_SHOWN:
-                logger.warning("%s: this pair is left out: %s", pair.place, error)
+                logger.warning("%s: this pair is left out: %r", pair.place, error)
         else:
             kept.append((pair, chosen, rejected))
     prompts = [pair.prompt_key for pair, _, _ in kept]

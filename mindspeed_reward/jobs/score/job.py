@@ -8,16 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
-from mindspeed_reward.errors import InputError, RewardError
+from mindspeed_reward.errors import InputError, RefusedError, RewardError
 from mindspeed_reward.jobs.progress import progress_bar
 from mindspeed_reward.jobs.score.feeding import Numbered, score_and_save
 from mindspeed_reward.jobs.score.resume import ResumeState
 from mindspeed_reward.jobs.score.spool import Spool, temporary_database
 from mindspeed_reward.jobs.score.summary import Summary, counted
-from mindspeed_reward.pipeline.conditions import When
+from mindspeed_reward.pipeline.conditions import Routing
 from mindspeed_reward.pipeline.config import PipelineConfig
-from mindspeed_reward.pipeline.fingerprint import fingerprint
+from mindspeed_reward.pipeline.fingerprint import fingerprint, fingerprint_of_imports
 from mindspeed_reward.pipeline.groups import finish_group
 from mindspeed_reward.pipeline.record import Recorder
 from mindspeed_reward.pipeline.runner import Runner
@@ -29,13 +30,18 @@ from mindspeed_reward.types import Reward
 
 logger = logging.getLogger(__name__)
 
+# What to do with the results that an earlier run saved beside the output. None refuses to throw them away.
+SavedResults = Literal["resume", "retry_failed", "restart"] | None
+
 
 class ScoredFile:
     """A file's samples and rewards. After `score`, each can be read as often as needed."""
 
     def __init__(self, source: Inputs, config: PipelineConfig, spool: Spool) -> None:
         self.summary = Summary()
-        self._source, self._config, self._spool = source, config, spool
+        self._source = source
+        self._config = config
+        self._spool = spool
         # Whether some scorer's score for a row may depend on the rest of its group.
         self._whole_groups = bool(config.scorers_by("group", "batch"))
 
@@ -49,21 +55,14 @@ class ScoredFile:
         self._spool.keep_samples(self.samples())
         return self._spool.groups()
 
-    def score(self, state: ResumeState | None, resume: bool, retry_failed: bool) -> None:
+    def score(self, state: ResumeState | None, saved_results: SavedResults) -> None:
         source, config, spool = self._source, self._config, self._spool
-        saved = spool.count_results()
-        if saved and not resume:
-            logger.warning("An earlier run left %s. Without --resume, this run starts again.", counted(saved, "result"))
-        elif resume and not saved:
-            logger.warning("There is nothing to resume, so every row is scored.")
-        resuming = resume and saved > 0
         input_digest = source.digest()
+        resuming = state is not None and self._is_resuming(state, saved_results, input_digest)
+        routing = self._check_rows()
         if state and resuming:
-            state.check_unchanged({"the input": input_digest} | fingerprint(config))
-        whens = {name: When(config, name) for name in config.scorers}
-        self._check_rows([when for when in whens.values() if when])
-        if resuming:
-            if retry_failed:
+            state.set_written(False)
+            if saved_results == "retry_failed":
                 spool.forget_failures()
             if self._whole_groups:
                 spool.forget_unfinished_groups()
@@ -74,11 +73,12 @@ class ScoredFile:
             pending = config.max_pending if "max_pending" in config.model_fields_set else sys.maxsize
             own_config = config.model_copy(update={"record": None, "max_pending": pending})
             with closing(Runner(own_config, continuing=resuming)) as runner:
-                for scorer in runner.scorers:
-                    scorer.when = whens[scorer.name]  # which has seen the whole file
+                runner.routing = routing  # which has seen the whole file
+                if recorder:
+                    recorder.digests = runner.digests
                 # Only now, so that a run which cannot start leaves an earlier one's results alone.
                 if state and not resuming:
-                    state.start_again({"the input": input_digest} | fingerprint(config))
+                    state.start_again(*self._fingerprints(input_digest))
                 self._score_the_rest(runner)
         if source.digest() != input_digest:
             raise InputError(f"{source.name} changed while it was scored. Score a copy, or wait until it is complete.")
@@ -86,20 +86,46 @@ class ScoredFile:
         if recorder and spool.count_responses():
             recorder.write_step(self.samples(), self.rewards())
 
-    def _check_rows(self, whens: list[When]) -> None:
+    def _fingerprints(self, input_digest: str) -> tuple[dict[str, str], dict[str, str]]:
+        return {"the input": input_digest} | fingerprint(self._config), fingerprint_of_imports(self._config)
+
+    def _is_resuming(self, state: ResumeState, saved_results: SavedResults, input_digest: str) -> bool:
+        """Refuses to mix results of two configs, and to throw away results that only the state holds."""
+        saved = state.count_results()
+        asked_to_resume = saved_results in ("resume", "retry_failed")
+        if asked_to_resume and not saved:
+            logger.warning("There is nothing to resume, so every row is scored.")
+        if not saved or saved_results == "restart":
+            return False
+        changed = state.changed_part(*self._fingerprints(input_digest))
+        if changed and not asked_to_resume and state.was_written():
+            return False
+        if changed:
+            raise RefusedError(
+                f"cannot resume: {changed} has changed since {state.path} was saved. Put it back as it was and use "
+                f"--resume, or use --restart to discard {counted(saved, 'result')} and score everything again."
+            )
+        if not asked_to_resume:
+            flag = "--retry-failed" if state.was_written() else "--resume"
+            raise RefusedError(
+                f"an earlier run left {counted(saved, 'result')} in {state.path}. "
+                f"Add {flag} to go on from there, or --restart to score everything again."
+            )
+        return True
+
+    def _check_rows(self) -> Routing:
         """Read everything before any scorer starts, so that a bad last line costs no scoring."""
+        routing = Routing(self._config)
         with progress_bar("Reading", None) as advance:
 
             def group_keys() -> Iterator[str]:
                 for sample in self.samples():
                     advance(1)
-                    for when in whens:
-                        when.matches(sample)
+                    routing.note_columns(sample)
                     yield sample.group_key
 
             self._spool.add_members(group_keys())
-        for when in whens:
-            when.refuse_scorers_names()
+        routing.refuse_scorers_names()
         self.summary.groups = self._spool.count_groups()
         size, first = self._spool.largest_group()
         if size > MAX_GROUP_RESPONSES:
@@ -110,6 +136,7 @@ class ScoredFile:
             )
         if not size:
             logger.warning("%s has no rows.", self._source.name)
+        return routing
 
     def _score_the_rest(self, runner: Runner) -> None:
         spool, total = self._spool, self._spool.count_responses()
@@ -145,23 +172,29 @@ def scored_groups(location: Location, config: PipelineConfig) -> Iterator[Iterat
 
 @contextmanager
 def scored_file(
-    source: Inputs, config: PipelineConfig, output: Path | None = None, resume: bool = False, retry_failed: bool = False
+    source: Inputs, config: PipelineConfig, output: Path | None = None, saved_results: SavedResults = None
 ) -> Iterator[ScoredFile]:
     """With `output`, results are saved beside it, and stay there if a row failed or the block is left by an error."""
-    state, complete = None, False
+    state = None
+    complete = refused = False
     try:
         with ExitStack() as resources:
             state = ResumeState(output) if output else None
             spool = Spool(state.database if state else resources.enter_context(closing(temporary_database())))
             scored = ScoredFile(source, config, spool)
-            scored.score(state, resume or retry_failed, retry_failed)
+            scored.score(state, saved_results)
             yield scored
+            if state:
+                state.set_written(True)
             complete = True
+    except RefusedError:
+        refused = True  # its message says what to do
+        raise
     except sqlite3.DatabaseError as error:
         scratch = os.environ.get("SQLITE_TMPDIR") or os.environ.get("TMPDIR") or "/var/tmp"
         folders = f"{output.parent} and {scratch}" if output else scratch
         raise RewardError(f"the run's working data cannot be saved ({error}). Check for space in {folders}.") from None
     finally:
-        if state and state.close(keep=not complete or scored.summary.statuses["failed"] > 0):
+        if state and state.close(keep=not complete or scored.summary.statuses["failed"] > 0) and not refused:
             advice = "--retry-failed to score only the failed rows again" if complete else "--resume to go on"
             logger.warning("The results so far are kept in %s. Add %s.", state.path, advice)

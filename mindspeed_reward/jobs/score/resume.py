@@ -9,6 +9,9 @@ from mindspeed_reward.jobs.score.spool import RESULTS_TABLE
 
 FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"MSRW", "big")
+# Rows of the `fingerprint` table that are notes. Earlier versions wrote neither.
+_HAS_IMPORTS = "(imports are listed)"
+_WRITTEN = "(the output was written)"
 
 
 def state_path(output: Path) -> Path:
@@ -16,7 +19,7 @@ def state_path(output: Path) -> Path:
 
 
 class ResumeState:
-    """Locked while it is open, so two runs never write one output."""
+    """An open state file. It is locked, so two runs never write one output."""
 
     def __init__(self, output: Path) -> None:
         self.path = state_path(output)
@@ -67,20 +70,32 @@ class ResumeState:
     def count_results(self) -> int:
         return self.database.execute("SELECT count(*) FROM results").fetchone()[0]
 
-    def check_unchanged(self, fingerprint: dict[str, str]) -> None:
-        saved = dict(self.database.execute("SELECT part, digest FROM fingerprint"))
-        for part in {**fingerprint, **saved}:
-            if fingerprint.get(part) != saved.get(part):
-                raise RefusedError(
-                    f"cannot resume: {part} has changed since {self.path} was saved. "
-                    "Put it back as it was, or leave out --resume and --retry-failed to score everything again."
-                )
+    def changed_part(self, fingerprint: dict[str, str], imports: dict[str, str]) -> str | None:
+        """The first thing that differs from when the results were saved."""
+        saved = self._saved_parts()
+        current = fingerprint | imports if _HAS_IMPORTS in saved else fingerprint
+        parts = (part for part in current | saved if part not in (_HAS_IMPORTS, _WRITTEN))
+        return next((part for part in parts if current.get(part) != saved.get(part)), None)
 
-    def start_again(self, fingerprint: dict[str, str]) -> None:
+    def was_written(self) -> bool:
+        """Whether the run reached its end, so that its output holds every result that is saved here."""
+        return _WRITTEN in self._saved_parts()
+
+    def set_written(self, written: bool) -> None:
+        with self.database:
+            self.database.execute("DELETE FROM fingerprint WHERE part = ?", (_WRITTEN,))
+            if written:
+                self.database.execute("INSERT INTO fingerprint VALUES (?, '')", (_WRITTEN,))
+
+    def start_again(self, fingerprint: dict[str, str], imports: dict[str, str]) -> None:
+        parts = fingerprint | imports | {_HAS_IMPORTS: ""}
         with self.database:
             self.database.execute("DELETE FROM results")
             self.database.execute("DELETE FROM fingerprint")
-            self.database.executemany("INSERT INTO fingerprint VALUES (?, ?)", fingerprint.items())
+            self.database.executemany("INSERT INTO fingerprint VALUES (?, ?)", parts.items())
+
+    def _saved_parts(self) -> dict[str, str]:
+        return dict(self.database.execute("SELECT part, digest FROM fingerprint"))
 
     def close(self, keep: bool) -> bool:
         """Whether the file was kept. One with no results never is."""

@@ -34,6 +34,8 @@ def temporary_database() -> sqlite3.Connection:
 
 
 class Spool:
+    """The tables of one run: its responses' groups, their samples and their results."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         self._has_samples = False
@@ -105,14 +107,14 @@ class Spool:
 
     def finish(self, finish_group: Callable[[Sequence[Reward]], list[Reward]]) -> None:
         """Pass each group's results through `finish_group`. `finished` then has the order of `by_group`."""
-        query = (
-            "SELECT first, position, reward FROM by_group CROSS JOIN results USING (position) ORDER BY by_group.rowid"
-        )
+        query = """SELECT group_key, position, reward FROM by_group CROSS JOIN results USING (position)
+                   CROSS JOIN members USING (position) ORDER BY by_group.rowid"""
 
         def finished_rows() -> Iterator[tuple[int, str]]:
-            for _, members in groupby(self._database.execute(query), itemgetter(0)):
+            for group_key, members in groupby(self._database.execute(query), itemgetter(0)):
                 positions, rewards = zip(*((position, _reward(text)) for _, position, text in members), strict=True)
                 for position, reward in zip(positions, finish_group(rewards), strict=True):
+                    reward.group_key = group_key  # which earlier versions did not save
                     yield position, _encode(reward.to_dict())
 
         self._database.executemany("INSERT INTO finished VALUES (?, ?)", finished_rows())

@@ -1,14 +1,12 @@
-"""Cutting a stream of rewards into steps for the alarms."""
+"""The alarms of one run."""
 
 import logging
 import math
 import threading
-import time
 from collections.abc import Collection, Iterable
 
 from mindspeed_reward.pipeline.alarms.rules import KINDS, Alarm, Alarms
 from mindspeed_reward.pipeline.alarms.signals import FLAT_GROUPS, LENGTH, StepRows, StepSignals
-from mindspeed_reward.pipeline.record import STEP_GAP_SECONDS
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.types import Reward
 
@@ -16,10 +14,10 @@ logger = logging.getLogger(__name__)
 
 
 class RunWatch:
-    """Any thread may call it. Rows of an evaluation are left out."""
+    """Gathers each step's rows, less those of an evaluation, and tests for alarms. Any thread may call it."""
 
     def __init__(self, watched: Collection[str] = (), *, live: bool = True) -> None:
-        """A live run gets a warning for each alarm, and a pause in it ends a step."""
+        """A live run gets a warning for each alarm."""
         self.watched = watched
         self._live = live
         self._lock = threading.RLock()
@@ -27,7 +25,6 @@ class RunWatch:
         self._rows = StepRows()
         self.step: int | None = None
         self._steps_ended = 0
-        self._added_at = 0.0
         self._latest: StepSignals | None = None
 
     @property
@@ -37,23 +34,18 @@ class RunWatch:
     def add(self, rows: Iterable[tuple[Sample, Reward]], step: int | None = None) -> None:
         """A step is known by its trainer's number, or else by this one, or else by counting."""
         with self._lock:
-            is_late = self._live and time.monotonic() - self._added_at > STEP_GAP_SECONDS
-            if is_late and self.step is None:
-                self.end_step()
             for sample, reward in rows:
                 if sample.evaluating:
                     continue
-                own = step if sample.trainer_step is None else sample.trainer_step
-                # An asynchronous trainer's late rows start no step.
-                if own is not None and (self.step is None or own > self.step):
-                    self.end_step()
-                    self.step = own
+                if self.step is None:
+                    self.step = step if sample.trainer_step is None else sample.trainer_step
                 self._rows.add(sample, reward)
-            self._added_at = time.monotonic()
 
     def end_step(self) -> None:
         with self._lock:
-            rows, step, self._rows, self.step = self._rows, self.step, StepRows(), None
+            rows, step = self._rows, self.step
+            self._rows = StepRows()
+            self.step = None
             if not rows:
                 return
             self._steps_ended += 1
