@@ -1,13 +1,17 @@
 """One call's samples on their way through the scorers, each of which starts once those that it waits for are done."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
+from mindspeed_reward.pipeline.calling import Deliver
 from mindspeed_reward.pipeline.conditions import Routing
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.configured_scorer import ConfiguredScorer
 from mindspeed_reward.pipeline.groups import total_up
+from mindspeed_reward.pipeline.turns import TurnScores
 from mindspeed_reward.runtime.loop import run_together
 from mindspeed_reward.runtime.threads import CallerThread
 from mindspeed_reward.sample import Sample
@@ -33,7 +37,7 @@ class Batch:
         self._chosen = routing.route(samples)
         # A row that a gate will keep from a scorer need not have that scorer's columns.
         self._views = {
-            scorer.name: {position: scorer.view(samples[position]) for position in self._chosen[scorer.name]}
+            scorer.name: {position: scorer.views(samples[position]) for position in self._chosen[scorer.name]}
             for scorer in scorers
             if not scorer.is_gated
         }
@@ -49,14 +53,14 @@ class Batch:
     async def _run_scorer(self, scorer: ConfiguredScorer, done: dict[str, asyncio.Event]) -> None:
         for name in scorer.inputs:
             await done[name].wait()
-        positions, samples = self._select(scorer)
-
-        def deliver(places: Sequence[int], scores: Sequence[Score]) -> None:
-            for place, score in zip(places, scores, strict=True):
-                scorer.enter(score, self.rewards[positions[place]])
-                self._leave(positions[place])
-
-        if samples:
+        positions, views = self._select(scorer)
+        if positions:
+            if scorer.settings.per_turn:
+                deliver = self._turn_delivery(scorer, positions, views)
+            else:
+                deliver = self._row_delivery(scorer, positions)
+            # One list, so that an episode's turns reach a model together and share their prefixes.
+            samples = list(chain.from_iterable(views))
             with scorer.tally.timing():
                 await scorer.calls.run(samples, deliver, self.caller)
         done[scorer.name].set()
@@ -64,38 +68,55 @@ class Batch:
         if not self._callers_work:
             self.caller.release()
 
-    def _select(self, scorer: ConfiguredScorer) -> tuple[list[int], list[Sample]]:
-        """The rows for the scorer to work on. Its part of the others is settled."""
-        chosen, views = self._chosen[scorer.name], self._views.pop(scorer.name, {})
-        positions, samples = [], []
-        for position in chosen:
+    def _row_delivery(self, scorer: ConfiguredScorer, positions: list[int]) -> Deliver:
+        def deliver(places: Sequence[int], scores: Sequence[Score]) -> None:
+            for place, score in zip(places, scores, strict=True):
+                scorer.enter(score, self.rewards[positions[place]])
+                self._leave(positions[place])
+
+        return deliver
+
+    def _turn_delivery(self, scorer: ConfiguredScorer, positions: list[int], views: list[list[Sample]]) -> Deliver:
+        turn_scores = TurnScores([len(turns) for turns in views])
+
+        def deliver(places: Sequence[int], scores: Sequence[Score]) -> None:
+            for place, score in zip(places, scores, strict=True):
+                if finished := turn_scores.add(place, score):
+                    episode, own_scores = finished
+                    position = positions[episode]
+                    scorer.enter_turns(own_scores, self.samples[position], self.rewards[position])
+                    self._leave(position)
+
+        return deliver
+
+    def _select(self, scorer: ConfiguredScorer) -> tuple[list[int], list[list[Sample]]]:
+        """The rows for the scorer to work on, and what it is shown of each. Its part of the others is settled."""
+        prepared = self._views.pop(scorer.name, {})
+        positions, views = [], []
+        for position in self._chosen[scorer.name]:
             reward = self.rewards[position]
             if (scorer.inputs or scorer.is_gated) and not scorer.passes_gate(reward):
                 continue
-            view = views.get(position) or scorer.view(self.samples[position])
-            if isinstance(view, Score):
-                scorer.enter(view, reward)
+            shown = prepared.get(position) or scorer.views(self.samples[position])
+            if isinstance(shown, Score):
+                scorer.enter(shown, reward)
                 continue
             if scorer.scorer.reads_scores:
-                view = replace(view, scores={name: reward.scores[name] for name in scorer.inputs})
+                shown = [replace(view, scores={name: reward.scores[name] for name in scorer.inputs}) for view in shown]
             positions.append(position)
-            samples.append(view)
+            views.append(shown)
         if len(positions) < len(self.samples):
             for position in sorted(set(range(len(self.samples))).difference(positions)):
                 self._leave(position)
-        return positions, samples
+        return positions, views
 
     def _leave(self, position: int) -> None:
         self._scorers_left[position] -= 1
         if not self._scorers_left[position]:
-            reward, names = self.rewards[position], self._config.scorers
-            # In the config's order, so that the output does not show which scorer was quicker.
-            if len(reward.extras) > 1:
-                reward.extras = {name: reward.extras[name] for name in names if name in reward.extras}
-            if len(reward.errors) > 1:
-                reward.errors = {name: reward.errors[name] for name in names if name in reward.errors}
-            if len(reward.tokens) > 1:
-                reward.tokens = {name: reward.tokens[name] for name in names if name in reward.tokens}
+            reward = self.rewards[position]
+            for by_scorer in (reward.errors, reward.extras, reward.tokens, reward.turns):
+                if len(by_scorer) > 1:
+                    _put_in_order(by_scorer, self._config.scorers)
             total_up(self._config, reward)
             self._on_row(position, reward)
 
@@ -120,6 +141,13 @@ class OneScorerBatch:
         with self._scorer.tally.timing():
             await self._scorer.calls.run(list(self.samples), deliver, self.caller)
         return scores
+
+
+def _put_in_order(by_scorer: dict[str, Any], names: Iterable[str]) -> None:
+    """In the config's order, so that the output does not show which scorer was quicker."""
+    for name in names:
+        if name in by_scorer:
+            by_scorer[name] = by_scorer.pop(name)
 
 
 def _unscored(config: PipelineConfig, sample: Sample) -> Reward:

@@ -14,7 +14,7 @@ from mindspeed_reward.pipeline.formulas import FormulaError, formula
 from mindspeed_reward.pipeline.yaml_file import read_yaml
 from mindspeed_reward.scorers.base import Scorer, Unit
 from mindspeed_reward.scorers.registry import find_scorer, known_types, read_settings, scorer_class
-from mindspeed_reward.scorers.settings import ScorerSettings, absolute_path
+from mindspeed_reward.scorers.settings import ScorerSettings, absolute_path, folder_or_hub_name
 from mindspeed_reward.settings import Number, Settings
 
 
@@ -27,6 +27,13 @@ class PipelineConfig(Settings):
     reward: str | None = None
     # For rows whose columns have other names: {our name: the name in the rows}.
     columns: dict[str, str] = Field(default_factory=dict)
+    # The policy's tokenizer, as a folder or a hub name. It reads rows of token ids, and text with the policy's own
+    # control markers, back into turns.
+    policy: str | None = None
+    # Run the code in the `policy` folder, which a few tokenizers need.
+    policy_trust_remote_code: bool = False
+    # Which assistant turns of a `messages` row the policy wrote: those after the `last` user turn, or `all`.
+    policy_turns: Literal["last", "all"] | None = None
     # The reward of a skipped row, for a trainer that can only take a number. Unset, such a row stops the run.
     on_skip: Number | None = None
     # A folder in which every scored row is kept with its result.
@@ -64,11 +71,21 @@ class PipelineConfig(Settings):
         monitors = self._monitors()
         return [name for name, kind in self.scorer_classes().items() if kind.shapes_only or name in monitors]
 
+    def scorer_of_every_turn(self) -> str | None:
+        """A scorer whose score depends on `policy_turns`, if there is one."""
+        for name, kind in self.scorer_classes().items():
+            reads_every_turn = not kind.is_check if kind.reads_every_turn is None else kind.reads_every_turn
+            if reads_every_turn or self.scorers[name].per_turn:
+                return name
+        return None
+
     def _monitors(self) -> list[str]:
         used = self.used_scorers()
         return [name for name, kind in self.scorer_classes().items() if name not in used and not kind.is_teacher]
 
-    def worst_score(self, name: str, choices: Sequence[float], scores: Mapping[str, float | None] | None = None) -> float:
+    def worst_score(
+        self, name: str, choices: Sequence[float], scores: Mapping[str, float | None] | None = None
+    ) -> float:
         """The lowest or the highest of the choices, whichever gives the lower reward beside a row's other scores."""
         low, high = min(choices), max(choices)
         if self.reward is None:
@@ -118,6 +135,11 @@ class PipelineConfig(Settings):
         if problems:
             raise ConfigError("\n".join(problems))
         return settings
+
+    @field_validator("policy", mode="before")
+    @classmethod
+    def _read_policy(cls, policy: Any) -> Any:
+        return _path_as_text(policy)
 
     @model_validator(mode="after")
     def _check_together(self) -> "PipelineConfig":
@@ -195,7 +217,8 @@ def _read_config(content: Any, folder: Path) -> PipelineConfig:
         raise ConfigError("\n".join(describe_problems(error, PipelineConfig))) from None
     scorers = {name: own.model_copy(update=own.anchored(folder)) for name, own in config.scorers.items()}
     record = config.record and Path(absolute_path(config.record, folder))
-    return config.model_copy(update={"scorers": scorers, "record": record})
+    policy = folder_or_hub_name(config.policy, folder)
+    return config.model_copy(update={"scorers": scorers, "record": record, "policy": policy})
 
 
 def _read_scorer(name: object, given: Any, folder: Path) -> ScorerSettings:

@@ -13,6 +13,7 @@ from mindspeed_reward.pipeline.formulas import FormulaError, formula
 from mindspeed_reward.pipeline.groups import GATED_OUT, INPUT_FAILED, PAST_FAILURE_RATE, has_failed
 from mindspeed_reward.pipeline.tally import ScorerTally
 from mindspeed_reward.pipeline.thinking import without_thinking
+from mindspeed_reward.pipeline.turns import reduce_turns
 from mindspeed_reward.rows.columns import MISSING, Columns, find_column
 from mindspeed_reward.rows.plain_json import json_safe
 from mindspeed_reward.sample import Sample
@@ -76,8 +77,24 @@ class ConfiguredScorer:
             reward.scores[self.name] = self._gated_out_score
         return False
 
-    def view(self, sample: Sample) -> Sample | Score:
-        """The sample as the scorer should see it, or its failure. A first row with a column missing is refused."""
+    def views(self, sample: Sample) -> list[Sample] | Score:
+        """What the scorer is shown of a row: one sample, or with `per_turn` one for each turn. A Score is a failure."""
+        found = self._with_columns(sample)
+        if isinstance(found, Score):
+            return found
+        views = []
+        for view in found.after_each_turn() if self.settings.per_turn else [found]:
+            if self.settings.template_opens_think:
+                view = replace(view, opening=THINK_OPEN)
+            if self.settings.strip_think:
+                if (stripped := without_thinking(view)) is None:
+                    return Score(error="`strip_think` needs the response as text")
+                view = stripped
+            views.append(self._adapt(view) if self._adapt else view)
+        return views
+
+    def _with_columns(self, sample: Sample) -> Sample | Score:
+        """The sample with the scorer's columns under their exact names. A first row that lacks one is refused."""
         for column in self.scorer.required_columns:
             if isinstance(sample.columns, dict) and dict.__contains__(sample.columns, column):
                 continue
@@ -93,13 +110,17 @@ class ConfiguredScorer:
                     "scorer's settings, or limit the scorer with `when`."
                 )
         self._had_first_row = True
-        if self.settings.template_opens_think:
-            sample = replace(sample, opening=THINK_OPEN)
-        if self.settings.strip_think:
-            if (stripped := without_thinking(sample)) is None:
-                return Score(error="`strip_think` needs the response as text")
-            sample = stripped
-        return self._adapt(sample) if self._adapt else sample
+        return sample
+
+    def enter_turns(self, scores: Sequence[Score], sample: Sample, reward: Reward) -> None:
+        """As `enter`, for the scores after each of an episode's turns."""
+        scores = [score if score.value is None else replace(score, value=self._clip(score.value)) for score in scores]
+        score = reduce_turns(scores, self.settings.reduce_turns)
+        if score.error is None:
+            reward.turns[self.name] = [turn.value for turn in scores]
+            if sample.rollout and len(ends := sample.rollout.ends_of_turns()) == len(scores):
+                reward.turn_ends = ends
+        self.enter(score, reward)
 
     def enter(self, score: Score, reward: Reward) -> None:
         """Write this scorer's part of a row. The score's value is finite."""
@@ -111,13 +132,16 @@ class ConfiguredScorer:
             reward.tokens[self.name] = as_arrays(score.tokens)
         if score.error is not None:
             self._enter_failure(str(score.error), reward)
-        elif (value := score.value) is not None:
-            if self.settings.clip is not None:
-                value = min(max(value, self.settings.clip[0]), self.settings.clip[1])
+        elif score.value is not None:
+            value = self._clip(score.value)
             reward.scores[self.name] = value
             self.tally.add_score(value)
             if self.settings.max_failure_rate is not None:
                 self._remember(False)
+
+    def _clip(self, value: float) -> float:
+        bounds = self.settings.clip
+        return value if bounds is None else min(max(value, bounds[0]), bounds[1])
 
     def _enter_failure(self, error: str, reward: Reward) -> None:
         self.tally.add_failure()

@@ -37,6 +37,10 @@ def fingerprint(config: PipelineConfig, without_files: Collection[str] = ()) -> 
     }
     if config.reward is not None:
         parts["the config's `reward`"] = config.reward
+    if config.policy_turns is not None:
+        parts["the config's `policy_turns`"] = config.policy_turns
+    if config.policy is not None:
+        parts["the config's `policy`"] = _tokenizer_digest(config.policy)
     for name, settings in config.scorers.items():
         for key, value in settings.identity().items():
             if value is not None:
@@ -57,6 +61,15 @@ def fingerprint_of_imports(config: PipelineConfig) -> dict[str, str]:
                 for module, path in imported_files(source.absolute()).items():
                     parts[f"the module {module}, which scorer {name!r} imports,"] = _file_digest(path)
     return parts
+
+
+def _tokenizer_digest(name: str) -> str:
+    """Not of the weights beside it, which training changes."""
+    if not Path(name).is_dir():
+        return name
+    return _digest(
+        {path.name: _file_digest(path) for path in Path(name).iterdir() if _MODEL_SETUP.fullmatch(path.name)}
+    )
 
 
 def _content_digest(path: Path) -> str:

@@ -1,8 +1,8 @@
 """Opening a config's scorers, and finding which waits for which."""
 
 import inspect
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 from mindspeed_reward.errors import ConfigError, RefusedError, RewardError
 from mindspeed_reward.pipeline.config import PipelineConfig
@@ -11,6 +11,7 @@ from mindspeed_reward.runtime.loop import EventLoop
 from mindspeed_reward.runtime.references import describe_error
 from mindspeed_reward.scorers.base import Scorer
 from mindspeed_reward.scorers.neural.shared_engines import sharing_engines
+from mindspeed_reward.tokens.policy import Policy
 
 
 @sharing_engines()
@@ -19,6 +20,7 @@ def open_scorers(
     prebuilt: Mapping[str, Scorer],
     adapters: Mapping[str, Adapt],
     continuing: bool,
+    policy: Policy | None,
     loop: EventLoop,
     resources: ExitStack,
 ) -> list[ConfiguredScorer]:
@@ -30,6 +32,9 @@ def open_scorers(
         if (scorer := prebuilt.get(name)) is None:  # type: ignore[assignment]
             scorer = _build(name, classes[name], config)
             resources.callback(_close, scorer, loop)
+        if policy is not None:
+            with _naming(name):
+                scorer.check_policy(policy)
         opened[name] = ConfiguredScorer(config, name, scorer, adapters.get(name), continuing)
         resources.callback(opened[name].calls.close)
     scorers = [opened[name] for name in config.scorers]
@@ -41,12 +46,20 @@ def open_scorers(
     return scorers
 
 
-def _build(name: str, kind: type[Scorer], config: PipelineConfig) -> Scorer:
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    """Puts the scorer's name before a refusal."""
     try:
-        scorer = kind(config.scorers[name])
+        yield
     except RefusedError as error:
         error.args = (f"scorer {name!r}: {error}",)
         raise
+
+
+def _build(name: str, kind: type[Scorer], config: PipelineConfig) -> Scorer:
+    try:
+        with _naming(name):
+            scorer = kind(config.scorers[name])
     except RewardError:
         raise
     except Exception as error:

@@ -118,7 +118,7 @@ class Recorder:
         return self._folder / f"step-{self._step:06d}-{self._writer}.jsonl"
 
     def _line(self, step: int, sample: Sample, reward: Reward) -> bytes:
-        row = sample_as_row(sample, self._keep_image)
+        row = sample_as_row(sample, self._keep_image, with_rollout=False)
         del row[NOTES]["index"]  # the result has it
         header = {"version": FORMAT_VERSION, "step": step, "time": round(time.time(), 3), "watched": self._watched}
         row[NOTES] = {

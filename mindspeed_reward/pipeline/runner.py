@@ -21,6 +21,7 @@ from mindspeed_reward.pipeline.configured_scorer import Adapt
 from mindspeed_reward.pipeline.fingerprint import digests
 from mindspeed_reward.pipeline.groups import finish_group, finish_groups
 from mindspeed_reward.pipeline.opening import open_scorers
+from mindspeed_reward.pipeline.reading import SampleReader
 from mindspeed_reward.pipeline.record import Recorder
 from mindspeed_reward.pipeline.steps import IdleSleep, Steps
 from mindspeed_reward.pipeline.tally import RewardTally
@@ -61,6 +62,7 @@ class Runner:
         self._pending = 0
         self._closed = False
         self._pid = os.getpid()
+        self._reader = SampleReader(config)
         self.routing = Routing(config, continuing)
         self._tally = RewardTally()
         self._idle: IdleSleep | None = None
@@ -74,7 +76,9 @@ class Runner:
             resources.callback(self._finisher.close, 5)
             recorder = Recorder(config.record, self._watch.watched) if config.record else None
             self._steps = Steps(self._watch, recorder)
-            self.scorers = open_scorers(config, prebuilt, adapters, continuing, self._loop, resources)
+            self.scorers = open_scorers(
+                config, prebuilt, adapters, continuing, self._reader.policy, self._loop, resources
+            )
             resources.callback(self._loop.cancel_all)
             if recorder:
                 recorder.digests = self.digests
@@ -100,7 +104,7 @@ class Runner:
             raise RewardError("a scorer cannot wait for the pipeline that runs it")
         call: Future[list[Reward]] = Future()
         try:
-            self._begin_step(samples, call)
+            samples = self._begin_step(samples, call)
             return self._finish_step(samples, result_of(call))
         finally:
             call.cancel()
@@ -110,7 +114,7 @@ class Runner:
         """`score`, from another event loop. Waiting takes no thread, so any number of calls can wait at once."""
         call: Future[list[Reward]] = Future()
         try:
-            await asyncio.to_thread(self._begin_step, samples, call)
+            samples = await asyncio.to_thread(self._begin_step, samples, call)
             return await asyncio.to_thread(self._finish_step, samples, await asyncio.wrap_future(call))
         finally:
             call.cancel()
@@ -119,7 +123,7 @@ class Runner:
 
     def start(self, samples: Sequence[Sample]) -> Future[list[Reward]]:
         """Start scoring a part of a step, after waiting for room. The groups are those within it."""
-        self._check_groups(samples)
+        samples = self._read(samples)
         batch = self._batch(samples)
 
         def finish(rewards: list[Reward]) -> list[Reward]:
@@ -133,13 +137,14 @@ class Runner:
         return self._begin(OneScorerBatch(scorer, samples), self._call_before_idle_sleep())
 
     def start_rows(self, samples: Sequence[Sample], on_row: OnRow) -> Future[list[Reward]]:
-        """For a job that finishes the groups itself. Nothing is recorded."""
+        """For a job that reads the samples and finishes the groups itself. Nothing is recorded."""
         return self._begin(self._batch(samples), Future(), on_row=on_row)
 
     def submit(self, sample: Sample) -> Future[Reward]:
         """Start scoring one response of a group that `finish_group` will finish."""
         if self._needs_groups and (names := self.config.scorers_by("group")):
             raise ConfigError(f"scorer {names[0]!r} scores whole groups, and `submit` takes one row. Call `score`.")
+        (sample,) = self._reader.read([sample])
 
         def hand_over(rewards: list[Reward]) -> Reward:
             if not self._needs_groups:
@@ -214,15 +219,17 @@ class Runner:
         if os.getpid() != self._pid:
             raise RewardError("a pipeline does not survive a fork; open it in the process that uses it")
 
-    def _check_groups(self, samples: Sequence[Sample]) -> None:
+    def _read(self, samples: Sequence[Sample]) -> list[Sample]:
         if self._needs_groups and not all(sample.group_is_whole for sample in samples):
             raise InputError(f"{self._needs_groups}, but the caller has only a part of each group.")
+        return list(self._reader.read(samples))
 
-    def _begin_step(self, samples: Sequence[Sample], call: Future[list[Reward]]) -> None:
-        self._check_groups(samples)
+    def _begin_step(self, samples: Sequence[Sample], call: Future[list[Reward]]) -> list[Sample]:
+        samples = self._read(samples)
         if self.config.sleep_between_steps:
             self.wake()
         self._begin(self._batch(samples), call)
+        return samples
 
     def _finish_step(self, samples: Sequence[Sample], rewards: list[Reward]) -> list[Reward]:
         finish_groups(self.config, samples, rewards)

@@ -20,7 +20,10 @@ Rewards = Callable[[], Iterable[Reward]]
 
 _UNWRITTEN_SUFFIXES = (".xlsx", ".xls", ".arrow", ".feather", ".pkl", ".zip", ".zst", ".bz2", ".xz", ".html")
 _FORMULA_STARTS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+_ARRAY_FIELDS = ("tokens", "turns", "turn_ends")
 _PARQUET_BATCH_ROWS = 10_000
+# One row's top log-probabilities can take megabytes.
+_PARQUET_BATCH_ROWS_WITH_TOKENS = 16
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -49,7 +52,7 @@ def write_rewards(path: Path, rewards: Rewards, scorers: Sequence[str]) -> None:
             if suffix == ".parquet":
                 _write_parquet(stream, rewards, scorers)
             elif suffix in (".csv", ".tsv"):
-                _write_table(stream, rewards(), scorers, "," if suffix == ".csv" else "\t")
+                _write_table(stream, rewards, scorers, "," if suffix == ".csv" else "\t")
             elif suffix == ".json":
                 _write_json_array(stream, rewards())
             else:
@@ -84,16 +87,24 @@ def _write_json_array(stream: IO[bytes], rewards: Iterable[Reward]) -> None:
     stream.write(b"\n]\n")
 
 
+def _array_columns(rewards: Iterable[Reward]) -> list[str]:
+    """Those of `tokens`, `turns` and `turn_ends` that some row has."""
+    found = {name for reward in rewards for name in _ARRAY_FIELDS if getattr(reward, name)}
+    return [name for name in _ARRAY_FIELDS if name in found]
+
+
 def _column_names(scorers: Sequence[str]) -> list[str]:
     scores = (f"scores.{name}" for name in scorers)
-    return ["id", "index", "group", "status", "reward", "advantage", *scores, "errors", "extras"]
+    return ["id", "index", "group", "status", "reward", "advantage", *scores, "errors", "extras", "group_key"]
 
 
-def _flat_row(reward: Reward, scorers: Sequence[str]) -> list[Any]:
+def _flat_row(reward: Reward, scorers: Sequence[str], array_columns: Sequence[str]) -> list[Any]:
+    row = reward.to_dict() if array_columns else {}
     return [
         *(reward.id, reward.index, reward.group, reward.status, reward.reward, reward.advantage),
         *(reward.scores.get(name) for name in scorers),
-        *(_to_json(reward.errors), _to_json(reward.extras)),
+        *(_to_json(reward.errors), _to_json(reward.extras), reward.group_key),
+        *(row.get(name) for name in array_columns),
     ]
 
 
@@ -101,11 +112,13 @@ def _as_text(value: Any) -> str | None:
     return value if value is None else _encoded(value if isinstance(value, str) else _to_json(value)).decode()
 
 
-def _write_table(stream: IO[bytes], rewards: Iterable[Reward], scorers: Sequence[str], separator: str) -> None:
+def _write_table(stream: IO[bytes], rewards: Rewards, scorers: Sequence[str], separator: str) -> None:
+    array_columns = _array_columns(rewards())
+    rows = (_flat_row(reward, scorers, array_columns) for reward in rewards())
     line = io.StringIO()
     # All text is quoted: a spreadsheet that splits at semicolons must not find a formula inside a cell.
     writer = csv.writer(line, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-    for row in chain([_column_names(scorers)], (_flat_row(reward, scorers) for reward in rewards)):
+    for row in chain([_column_names(scorers) + array_columns], rows):
         writer.writerow(map(_spreadsheet_cell, row))
         stream.write(line.getvalue().encode())
         line.seek(0)
@@ -126,16 +139,43 @@ def _write_parquet(stream: IO[bytes], rewards: Rewards, scorers: Sequence[str]) 
     id_type, group_type = (
         whole if all(_fits_int64(getattr(reward, name)) for reward in rewards()) else text for name in ("id", "group")
     )
-    types = [id_type, whole, group_type, text, real, real, *[real] * len(scorers), text, text]
-    schema = arrow.schema(zip(_column_names(scorers), types, strict=True))
-    rows = (_flat_row(reward, scorers) for reward in rewards())
+    types = [id_type, whole, group_type, text, real, real, *[real] * len(scorers), text, text, text]
+    array_types = _array_types(arrow, rewards())
+    types += array_types.values()
+    schema = arrow.schema(zip([*_column_names(scorers), *array_types], types, strict=True))
+    rows = (_flat_row(reward, scorers, list(array_types)) for reward in rewards())
+    batch_rows = _PARQUET_BATCH_ROWS_WITH_TOKENS if "tokens" in array_types else _PARQUET_BATCH_ROWS
     with parquet.ParquetWriter(stream, schema) as writer:
-        while batch := list(islice(rows, _PARQUET_BATCH_ROWS)):
+        while batch := list(islice(rows, batch_rows)):
             columns = [
                 arrow.array(list(map(_as_text, values)) if kind == text else values, kind)
                 for values, kind in zip(zip(*batch, strict=True), types, strict=True)
             ]
             writer.write_table(arrow.Table.from_arrays(columns, schema=schema))
+
+
+def _array_types(arrow: Any, rewards: Iterable[Reward]) -> dict[str, Any]:
+    """Arrow's types for those of `tokens`, `turns` and `turn_ends` that some row has, nested as in JSON."""
+    tokens: dict[str, dict[str, Any]] = {}
+    turns, types = {}, {}
+    has_turn_ends = False
+    for reward in rewards:
+        for name, arrays in reward.tokens.items():
+            for key, array in arrays.items():
+                kind = arrow.from_numpy_dtype(array.dtype)
+                for _ in range(array.ndim):
+                    kind = arrow.list_(kind)
+                if array.size or key not in tokens.get(name, ()):  # an empty array has lost its second dimension
+                    tokens.setdefault(name, {})[key] = kind
+        turns |= dict.fromkeys(reward.turns, arrow.list_(arrow.float64()))
+        has_turn_ends |= bool(reward.turn_ends)
+    if tokens:
+        types["tokens"] = arrow.struct({name: arrow.struct(kinds) for name, kinds in tokens.items()})
+    if turns:
+        types["turns"] = arrow.struct(turns)
+    if has_turn_ends:
+        types["turn_ends"] = arrow.list_(arrow.int64())
+    return types
 
 
 def _fits_int64(value: Any) -> bool:

@@ -1,11 +1,14 @@
 """The class that every scorer extends, ours and yours."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.settings import ScorerSettings
 from mindspeed_reward.types import Score
+
+if TYPE_CHECKING:
+    from mindspeed_reward.tokens.policy import Policy
 
 Unit = Literal["row", "batch", "group"]
 
@@ -45,6 +48,9 @@ class Scorer:
     has_natural_zero = True
     # It is there for its `Score.tokens`, so it counts as scoring a row even with a weight of 0.
     is_teacher = False
+    # Whether its score depends on which of the earlier turns the policy wrote. None means that it does, unless it is
+    # a check. Without `policy_turns` in the config, rows that leave this in doubt are then refused.
+    reads_every_turn: bool | None = None
     # An adapter that has no prompt to give refuses the config.
     needs_prompt = False
     # It is faster when a prompt's responses arrive together.
@@ -83,6 +89,9 @@ class Scorer:
     def take_counts(self) -> Mapping[str, float]:
         """What this scorer has counted since the last call, for `metrics()`. Any thread may call it."""
         return {}
+
+    def check_policy(self, policy: "Policy") -> None:
+        """Called at the start if the config has `policy`. Raise ConfigError if this scorer cannot read its tokens."""
 
     def weights_digest(self) -> str | None:
         """A digest of the weights that this scorer loaded, for the record and `/health`. None if it has none."""

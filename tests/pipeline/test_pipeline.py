@@ -64,7 +64,7 @@ def test_a_when_column_that_no_row_has_is_reported_once(caplog):
     with pipeline(when={"sorce": "math"}) as rewards:
         rewards.score(rows(1, source="math"))
         rewards.score(rows(1, source="math"))
-    assert caplog.text.count("'sorce'") == 1
+    assert caplog.text.count("none had the column 'sorce'") == 1
 
 
 def test_none_nan_and_infinity_never_become_numbers_or_spoil_the_group():
@@ -142,7 +142,7 @@ def test_extras_keep_their_keys_and_rows_and_are_json():
 @pytest.mark.parametrize(
     ("prompt", "response", "seen"),
     [
-        ("p", "<think>a</think>b</think>c", "c"),
+        ("p", "<think>a</think>b</think>c", "b</think>c"),
         ("p", "plain", "plain"),
         ("p", "<think>cut off", ""),
         ("p<think>\n", "cut off", ""),

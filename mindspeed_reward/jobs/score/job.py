@@ -6,7 +6,7 @@ import sqlite3
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -20,11 +20,11 @@ from mindspeed_reward.pipeline.conditions import Routing
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.fingerprint import fingerprint, fingerprint_of_imports
 from mindspeed_reward.pipeline.groups import finish_group
+from mindspeed_reward.pipeline.reading import samples_in
 from mindspeed_reward.pipeline.record import Recorder
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.inputs import Inputs, Location, opened
 from mindspeed_reward.rows.limits import MAX_GROUP_RESPONSES
-from mindspeed_reward.rows.reading import read_samples
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.types import Reward
 
@@ -46,7 +46,7 @@ class ScoredFile:
         self._whole_groups = bool(config.scorers_by("group", "batch"))
 
     def samples(self) -> Iterator[Sample]:
-        return chain.from_iterable(read_samples(self._source, self._config.columns))
+        return samples_in(self._source, self._config)
 
     def rewards(self) -> Iterator[Reward]:
         return self._spool.rewards()

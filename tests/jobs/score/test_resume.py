@@ -105,6 +105,7 @@ def test_kills_with_rules_each_resumed_give_the_clean_output(tmp_path):
     assert not list(job.scratch.iterdir())
 
 
+@pytest.mark.full
 def test_kills_with_a_model_each_resumed_give_the_clean_output(tmp_path):
     from tests.tiny_models import save_tiny_model
 
@@ -204,11 +205,49 @@ def test_resume_refuses_a_change_and_keeps_the_results(failed_job, name, old, ne
     assert (failed_job.score("--retry-failed").exit_code, calls(failed_job.folder)) == (0, [2])
 
 
-def test_without_resume_a_run_starts_again_unless_it_cannot_start(failed_job):
-    assert score(failed_job.source, "--model", "./missing", "-o", failed_job.output).exit_code == 2
+def test_forgetting_resume_loses_nothing(failed_job):
     result = failed_job.score()
-    assert "An earlier run left 6 results" in result.stderr
+    assert (result.exit_code, calls(failed_job.folder)) == (2, [])
+    assert "left 6 results" in result.stderr
+    assert (failed_job.score("--retry-failed").exit_code, calls(failed_job.folder)) == (0, [2])
+
+
+def test_another_config_starts_again_only_if_the_earlier_output_was_written(failed_job):
+    failed_job.config.write_text(failed_job.config.read_text().replace("run_in", "weight: 2, run_in"))
+    interrupted = ResumeState(failed_job.output)
+    interrupted.set_written(False)
+    interrupted.close(keep=True)
+    assert (failed_job.score().exit_code, calls(failed_job.folder)) == (2, [])
+    written = ResumeState(failed_job.output)
+    written.set_written(True)
+    written.close(keep=True)
+    assert (failed_job.score().exit_code, calls(failed_job.folder)) == (0, list(range(6)))
+
+
+def test_restart_starts_again_unless_the_run_cannot_start(failed_job):
+    assert score(failed_job.source, "--model", "./missing", "-o", failed_job.output, "--restart").exit_code == 2
+    assert failed_job.state.exists()
+    result = failed_job.score("--restart")
     assert (result.exit_code, calls(failed_job.folder), failed_job.state.exists()) == (0, list(range(6)), False)
+
+
+@pytest.mark.parametrize(
+    "statement", ["import kit.outer", "from kit import outer", "import importlib; importlib.import_module('kit.outer')"]
+)
+def test_a_retry_is_refused_after_an_imported_module_changed(tmp_path, statement, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    job = Job(tmp_path, scattered_rows(4, groups=1))
+    (tmp_path / "kit").mkdir()
+    for name, text in {"__init__": "", "outer": "from .inner import SCALE", "inner": "SCALE = 1"}.items():
+        (tmp_path / "kit" / f"{name}.py").write_text(text)
+    with (tmp_path / "mine.py").open("a") as file:
+        file.write(f"\ndef later():\n    {statement}\n")
+    (tmp_path / "fail-2").touch()
+    assert job.score().exit_code == 3
+    (tmp_path / "kit" / "inner.py").write_text("SCALE = 2")
+    result = job.score("--retry-failed")
+    assert result.exit_code == 2
+    assert "the module kit.inner, which scorer 'mine' imports, has changed" in result.stderr
 
 
 def test_a_second_run_on_one_output_is_refused(failed_job):
