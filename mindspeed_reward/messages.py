@@ -10,7 +10,7 @@ from mindspeed_reward.thinking import THINK_CLOSE, THINK_OPEN
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # What a trainer leaves in a text when it decodes without skipping special tokens.
-SPECIAL_TOKEN = re.compile(r"<[|｜][\w▁]{1,30}[|｜]>|</s>|<(?:eos|pad|end_of_turn|turn\||seed:eos)>")
+SPECIAL_TOKEN = re.compile(r"<[|｜](?!end_of_box)[\w▁]{1,30}[|｜]>|</s>|<(?:eos|pad|end_of_turn|turn\||seed:eos)>")
 _LAST_TOKEN = re.compile(rf"(?:{SPECIAL_TOKEN.pattern})\s{{0,8}}\Z")
 _LONGEST_TOKEN = 42
 

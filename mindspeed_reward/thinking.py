@@ -6,6 +6,20 @@ from typing import NamedTuple
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
+# What opens and what closes the thinking of the families that we know. A policy's own are learnt from its template.
+THINKING_MARKERS = (
+    (THINK_OPEN, THINK_CLOSE),
+    ("[THINK]", "[/THINK]"),
+    ("<|channel|>analysis<|message|>", "<|end|>"),
+    ("<|channel>thought\n", "<channel|>"),
+    ("<seed:think>", "</seed:think>"),
+    ("◁think▷", "◁/think▷"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    ("<start_working_out>", "<end_working_out>"),
+)
+
+_OTHER_OPENERS = tuple(opener for opener, _ in THINKING_MARKERS[1:])
 _TAG = re.compile(r"</?think>")
 _FENCE_LINE = re.compile(r"(?:^[ \t]*|(?<=think>))```+([^`\n]*)$", re.MULTILINE)
 _QUOTES = ("'", '"', "`")
@@ -17,6 +31,18 @@ class Thought(NamedTuple):
     start: int
     end: int
     is_closed: bool
+
+
+def with_think_tags(text: str) -> str:
+    """A text that begins with another family's thinking, with `<think>` tags in the place of that family's markers."""
+    start = text.lstrip()
+    if not start.startswith(_OTHER_OPENERS):
+        return text
+    opener, closer = next(pair for pair in THINKING_MARKERS if start.startswith(pair[0]))
+    thought, closed, answer = start.removeprefix(opener).partition(closer)
+    # To that family, our own closing tag is just text.
+    thought = thought.replace(THINK_CLOSE, "</ think>")
+    return f"{THINK_OPEN}\n{thought}\n{THINK_CLOSE}\n{answer}" if closed else f"{THINK_OPEN}\n{thought}"
 
 
 def find_thoughts(text: str, starts_thinking: bool | None = None) -> list[Thought]:
