@@ -2,7 +2,7 @@
 
 HCCL waits for a dead peer until its own long time-out, and gloo's error names no rank. So blocking work runs on
 another thread, while the caller watches for news in the store that rank 0 holds. Rank 0 alone reads every heartbeat,
-and posts a short roll for the others, so a rank's traffic does not grow with the world.
+and posts a short summary for the others, so a rank's traffic does not grow with the world.
 """
 
 import itertools
@@ -48,7 +48,9 @@ def rebuild_error(kind: str, message: str) -> RewardError:
     return getattr(errors, kind)(message)
 
 
-class _Roll(NamedTuple):
+class _Summary(NamedTuple):
+    """What rank 0 posts about all the heartbeats."""
+
     number: int = 0
     rounds: int = 0  # in each of which every rank was heard
     host: str = _UNKNOWN_HOST  # rank 0's
@@ -58,17 +60,20 @@ class _Roll(NamedTuple):
 
 
 class RankMonitor:
+    """Sends this rank's heartbeat, and raises from guarded work when another rank dies or fails."""
+
     def __init__(self, address: str, port: int, rank: int, world_size: int) -> None:
         self._rank = rank
         self._world_size = world_size
         self._master = (address, port)
-        self._roll = _Roll()
+        self._summary = _Summary()
         self._step = 0
         self._step_failure: tuple[int, RewardError] | None = None
         # The first error that left the ranks out of step. It ends this call and every later one.
         self._breakdown: RewardError | None = None
         self._notices: list[tuple[str, tuple[str, str]]] = []
-        self._suspicion: tuple[BaseException, int] | None = None
+        # An error of this rank's that another's death may have caused, and the count of rounds when it came.
+        self._unexplained_error: tuple[BaseException, int] | None = None
         if world_size > 1:
             self._prefix = f"mindspeed-reward/watch/{next(_attempts)}"
             threading.Thread(target=self._beat, args=[self._connect()], name="heartbeat", daemon=True).start()
@@ -77,7 +82,10 @@ class RankMonitor:
         """Run `work`, unless a rank dies or breaks down first. Work that is stuck in a collective is left behind."""
         self._raise_breakdown()
         outcome = start_thread("guarded", work)
-        watched, without_roll, seen, last_tick = 0.0, 0.0, self._roll.number, time.monotonic()
+        watched = 0.0
+        without_summary = 0.0
+        last_number = self._summary.number
+        last_tick = time.monotonic()
         while True:
             if outcome.done() and self.is_sound:
                 return outcome.result()
@@ -85,28 +93,31 @@ class RankMonitor:
             if outcome.done():
                 time.sleep(_TICK)
             wait([outcome], _TICK)
-            elapsed, last_tick = min(time.monotonic() - last_tick, _LONGEST_TICK), time.monotonic()
-            seen, before = self._roll.number, seen
-            watched, without_roll = watched + elapsed, without_roll + elapsed if seen == before else 0.0
-            self._judge(watched, without_roll)
+            elapsed = min(time.monotonic() - last_tick, _LONGEST_TICK)
+            last_tick = time.monotonic()
+            watched += elapsed
+            number = self._summary.number
+            without_summary = without_summary + elapsed if number == last_number else 0.0
+            last_number = number
+            self._find_cause(watched, without_summary)
 
-    def broke(self, error: BaseException) -> None:
-        """This rank raised in the midst of collective work, perhaps only because another has died."""
+    def note_error(self, error: BaseException) -> None:
+        """Note that this rank raised in the midst of collective work, perhaps only because another has died."""
         if not self.is_sound:
             return
         if isinstance(error, RefusedError) or self._world_size == 1:
             self._break_down(rebuild_error(*describe_error(error, self._rank)), error)
         else:
-            self._suspicion = (error, self._roll.rounds)
+            self._unexplained_error = (error, self._summary.rounds)
 
     @property
     def is_sound(self) -> bool:
-        return self._breakdown is None and self._suspicion is None
+        return self._breakdown is None and self._unexplained_error is None
 
     def check(self) -> None:
         """For guarded work to call, so that it stops. `guard` raises the error that names the cause."""
         self._raise_breakdown()
-        if self._suspicion is not None:
+        if self._unexplained_error is not None:
             raise RankError("The reward ranks are out of step.")
 
     def begin_step(self) -> None:
@@ -126,19 +137,19 @@ class RankMonitor:
         if self._breakdown is not None:
             raise self._breakdown
 
-    def _judge(self, watched: float, without_roll: float) -> None:
-        """After `watched` seconds of guarding, the last `without_roll` of which brought no news from rank 0."""
+    def _find_cause(self, watched: float, without_summary: float) -> None:
+        """Name a dead rank, or else blame our own error. Rank 0 was silent for the last part of `watched` seconds."""
         if self._world_size == 1:
             return
-        roll = self._roll
-        if without_roll >= SILENCE_LIMIT:
-            self._declare_dead([(0, roll.host)], 1)
-        elif min(watched, roll.longest_silence) >= SILENCE_LIMIT:
-            self._declare_dead(roll.named, roll.quiet)
-        elif self._suspicion is not None:
-            error, rounds_then = self._suspicion
+        summary = self._summary
+        if without_summary >= SILENCE_LIMIT:
+            self._declare_dead([(0, summary.host)], 1)
+        elif min(watched, summary.longest_silence) >= SILENCE_LIMIT:
+            self._declare_dead(summary.named, summary.quiet)
+        elif self._unexplained_error is not None:
+            error, rounds_then = self._unexplained_error
             # A beat may have been on its way, so it takes a few more to prove a rank alive.
-            if roll.rounds >= rounds_then + 3:
+            if summary.rounds >= rounds_then + 3:
                 self._break_down(rebuild_error(*describe_error(error, self._rank)), error)
 
     def _declare_dead(self, named: Sequence[tuple[int, str]], count: int) -> None:
@@ -163,13 +174,13 @@ class RankMonitor:
         return PrefixStore(self._prefix, client)
 
     def _beat(self, store: Store | None) -> None:
-        census = _Census(self._world_size) if self._rank == 0 else None
+        collector = _HeartbeatCollector(self._world_size) if self._rank == 0 else None
         while True:
             try:
                 store = store or self._connect()
                 store.set(f"host/{self._rank}", socket.gethostname())
                 while True:
-                    self._exchange(store, census)
+                    self._exchange(store, collector)
                     time.sleep(_BEAT_INTERVAL)
             except RuntimeError as error:
                 if store is None and self._breakdown is not None:
@@ -178,16 +189,16 @@ class RankMonitor:
                 store = None
                 time.sleep(_BEAT_INTERVAL)
 
-    def _exchange(self, store: Store, census: "_Census | None") -> None:
+    def _exchange(self, store: Store, collector: "_HeartbeatCollector | None") -> None:
         store.add(f"beats/{self._rank}", 1)
         while self._notices:
             key, description = self._notices[0]
             store.compare_set(key, "", json.dumps(description))  # the first to fail is the cause
             self._notices.pop(0)
-        if census is not None:
-            store.set("roll", json.dumps(census.take(store)))
-        if roll := _read(store, "roll"):
-            self._roll = _Roll(*roll)
+        if collector is not None:
+            store.set("summary", json.dumps(collector.collect(store)))
+        if summary := _read(store, "summary"):
+            self._summary = _Summary(*summary)
         if self._breakdown is None and (breakdown := _read(store, "breakdown")):
             self._breakdown = rebuild_error(*breakdown)
         step = self._step
@@ -199,8 +210,8 @@ def _read(store: Store, key: str) -> Any:
     return json.loads(store.get(key)) if store.check([key]) else None
 
 
-class _Census:
-    """Rank 0's reading of every rank's heartbeat."""
+class _HeartbeatCollector:
+    """Reads every rank's heartbeat, on rank 0."""
 
     def __init__(self, world_size: int) -> None:
         self._keys = [f"beats/{rank}" for rank in range(world_size)]
@@ -210,11 +221,12 @@ class _Census:
         self._number = self._rounds = 0
         self._taken_at = time.monotonic()
 
-    def take(self, store: Store) -> _Roll:
+    def collect(self, store: Store) -> _Summary:
         if not self._beats:  # reading a key that is not there would wait for it
             self._beats = [str(store.add(key, 0)).encode() for key in self._keys]
         beats = store.multi_get(self._keys)
-        elapsed, self._taken_at = min(time.monotonic() - self._taken_at, _LONGEST_TICK), time.monotonic()
+        elapsed = min(time.monotonic() - self._taken_at, _LONGEST_TICK)
+        self._taken_at = time.monotonic()
         for rank, (beat, before) in enumerate(zip(beats, self._beats, strict=True)):
             self._silence[rank] = self._silence[rank] + elapsed if beat == before else 0.0
             if beat != before:
@@ -222,10 +234,11 @@ class _Census:
         self._beats = beats
         self._number += 1
         if not self._unheard:
-            self._rounds, self._unheard = self._rounds + 1, set(range(len(beats)))
+            self._rounds += 1
+            self._unheard = set(range(len(beats)))
         quiet = [rank for rank, seconds in enumerate(self._silence) if seconds >= SILENCE_LIMIT / 2]
         named = [(rank, self._host(store, rank)) for rank in quiet[:_MOST_NAMED]]
-        return _Roll(self._number, self._rounds, socket.gethostname(), max(self._silence), named, len(quiet))
+        return _Summary(self._number, self._rounds, socket.gethostname(), max(self._silence), named, len(quiet))
 
     def _host(self, store: Store, rank: int) -> str:
         return store.get(f"host/{rank}").decode() if int(self._beats[rank]) else _UNKNOWN_HOST

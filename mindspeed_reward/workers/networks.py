@@ -23,23 +23,28 @@ from mindspeed_reward.engine.parallel import Place, current_place, join_world
 from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ModelError
-from mindspeed_reward.tokens.encoding import load_tokenizer
+from mindspeed_reward.model_folders import read_json
+from mindspeed_reward.tokens.loading import load_tokenizer, model_tokenizer
 from mindspeed_reward.workers.placement import Placement
 from mindspeed_reward.workers.plan import Plan, checkpoint_path
-from mindspeed_reward.workers.policy_text import configured_tokenizer
+
+_DEFAULT_ROTARY_BASE = 10_000
 
 
 @dataclass(frozen=True)
 class World:
+    """A rank that has joined the others, and how it loads its network."""
+
     device: Device
     place: Place
     # Every rank calls it at once. It gives None where no scorer runs on the worker's network.
     load_engine: Callable[[], Engine | None]
-    # The reward model's, or None.
+    # Gives the reward model's tokenizer, or None.
     load_tokenizer: Callable[[], Any]
 
 
 def join_own_world(plan: Plan, placement: Placement) -> World:
+    """Set up the process groups ourselves, for our own network."""
     settings = plan.network or EngineSettings()
     device = open_device(*placement.choose_device(settings.device))
     if device.torch_device.type == "cpu" and settings.threads is None:
@@ -62,7 +67,10 @@ def join_own_world(plan: Plan, placement: Placement) -> World:
 
 
 def has_experts(megatron_config: Any, is_own_network: bool, settings: EngineSettings) -> bool:
-    """That Megatron can split. A checkpoint that cannot be opened is refused later, when every rank can hear of it."""
+    """Whether the model has experts that Megatron can split.
+
+    A checkpoint that cannot be opened is refused later, when every rank can hear of it.
+    """
     if not is_own_network:
         return bool(getattr(megatron_config, "num_experts", None))
     if settings.engine != "transformers":
@@ -81,7 +89,9 @@ def _checkpoint(folder: Path, megatron_config: Any, settings: EngineSettings) ->
 def _tokenizer(plan: Plan) -> Any:
     trusted = plan.network is not None and plan.network.trust_remote_code
     # The checkpoint's own comes first: the orchestrator's configs inherit the policy's path.
-    return load_tokenizer(plan.folder, trusted) or configured_tokenizer(plan.megatron_config)
+    tokenizer = model_tokenizer(plan.folder, trusted)
+    path = getattr(plan.megatron_config, "tokenizer_name_or_path", None)
+    return load_tokenizer(path, trusted) if tokenizer is None and path else tokenizer
 
 
 def join_orchestrators_world(
@@ -91,11 +101,16 @@ def join_orchestrators_world(
     initialize_func: Callable[..., Any],
     get_megatron_module: Callable[[], Mapping[str, Any]],
 ) -> World:
-    """Neither Megatron nor MindSpeed may be imported before `initialize_func`, which gives them their arguments."""
+    """Let the orchestrator's functions set up the process groups and build the network.
+
+    Neither Megatron nor MindSpeed may be imported before `initialize_func`, which gives them their arguments.
+    """
     rules = BatchRules.from_configs(plan.megatron_config, plan.rl_config)
     checkpoint = None if plan.network is None else plan.checkpoint
+    if checkpoint is not None:
+        check_rotary_base(plan.megatron_config, Path(checkpoint))
     config = copy.deepcopy(plan.megatron_config)
-    if plan.megatron("stage") == "ray_dapo":  # which MindSpeed's argument parser does not know
+    if getattr(config, "stage", None) == "ray_dapo":  # which MindSpeed's argument parser does not know
         config.stage = "ray_grpo"
     initialize_func(config=config)
     modules = get_megatron_module()
@@ -109,3 +124,26 @@ def join_orchestrators_world(
         return sharing_if_exact(padded, plan.network, plan.megatron_config)
 
     return World(device, place, load_engine, lambda: _tokenizer(plan))
+
+
+def check_rotary_base(megatron_config: Any, checkpoint: Path) -> None:
+    """Refuse a base that may not be the checkpoint's. No weight would show it, and every score would be wrong.
+
+    The orchestrator's network takes its base from `megatron_config`, whose default looks like a setting of 10,000.
+    """
+    if getattr(megatron_config, "position_embedding_type", None) != "rope":
+        return
+    given = getattr(megatron_config, "rotary_base", None) or _DEFAULT_ROTARY_BASE
+    file = checkpoint / "config.json"
+    saved = read_json(file) if file.is_file() else {}
+    trained = saved.get("rope_theta") or (saved.get("rope_parameters") or {}).get("rope_theta")
+    if trained is None and given == _DEFAULT_ROTARY_BASE:
+        raise ModelError(
+            "The reward model's rotary_base is Megatron's default of 10000, which is wrong for Qwen and Llama 3. Set "
+            f"rotary_base in its model config. If 10000 is right, copy the original config.json into {checkpoint}."
+        )
+    if trained is not None and float(trained) != float(given):
+        raise ModelError(
+            f"{file} has a rope_theta of {trained}, but the reward model's rotary_base is {given}. The reward_config "
+            "section inherits the policy's settings, so name the reward model's own entry in its `model`."
+        )

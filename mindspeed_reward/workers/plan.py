@@ -1,9 +1,9 @@
 """What a RewardWorker is asked to do: the orchestrator's configs and ours, checked and put in our terms."""
 
-import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from math import lcm
 from pathlib import Path
 from typing import Any
@@ -11,16 +11,16 @@ from typing import Any
 from mindspeed_reward.engine.checkpoints.hub import locate_model
 from mindspeed_reward.engine.settings import EngineSettings, Layout
 from mindspeed_reward.errors import ConfigError
-from mindspeed_reward.pipeline.conditions import refuse_scorers_name
 from mindspeed_reward.pipeline.config import ConfigSource, PipelineConfig, load_config
-from mindspeed_reward.rows.columns import fold_name
 from mindspeed_reward.scorers.length import LengthSettings
 from mindspeed_reward.scorers.model import ModelSettings
+from mindspeed_reward.sharing import Connection
+from mindspeed_reward.tokens.policy import Policy
 from mindspeed_reward.workers.dock.loop import DockRequest, make_request
+from mindspeed_reward.workers.dock.rows import CATEGORY, RowReader, as_conversation, data_columns, unwrap_tokenizer
+from mindspeed_reward.workers.dock.step import DockStep, OverlongPenalty, RewardTerm, filter_metric_of
+from mindspeed_reward.workers.job_checks import CONFIG_VARIABLE, check_config_for_dock, takes_whole_groups
 
-logger = logging.getLogger(__name__)
-
-CONFIG_VARIABLE = "MINDSPEED_REWARD_CONFIG"
 _RETOKENIZE = ("auto", "always", "never")
 # Scorers that share the worker's network may differ in anything else.
 _NETWORK_KEYS = (
@@ -38,16 +38,21 @@ _NETWORK_KEYS = (
 
 @dataclass(frozen=True)
 class Plan:
+    """A RewardWorker's layout, checkpoint and reward config. Every rank makes the same one."""
+
     megatron_config: Any
     rl_config: Any
+    generate_config: Any
     layout: Layout
-    pipeline: PipelineConfig
+    # With no reward config given, it has one scorer: the worker's own network.
+    config: PipelineConfig
     has_reward_config: bool
     # The scorers that run on the worker's own network.
     own_scorers: dict[str, ModelSettings]
 
     @property
     def network(self) -> EngineSettings | None:
+        """The settings of the worker's own network. None if no scorer runs on it."""
         return next(iter(self.own_scorers.values()), None)
 
     @property
@@ -56,32 +61,53 @@ class Plan:
 
     @property
     def folder(self) -> Path:
-        """The checkpoint's, downloaded if need be."""
+        """The checkpoint's folder, downloaded if need be."""
         settings = self.network or EngineSettings()
         return locate_model(self.checkpoint, settings.revision, settings.trust_remote_code)
 
-    @property
-    def additional_keys(self) -> list[str]:
-        return list(self.megatron("dataset_additional_keys") or ())
+    def policy(self, tokenizer: Any) -> Policy | None:
+        """What reads the policy's tokens back into turns. None where they are scored as they are, and never read."""
+        if tokenizer is None:
+            return None
+        if (unwrapped := unwrap_tokenizer(tokenizer)) is None:
+            raise ConfigError(f"The policy's tokenizer is a {type(tokenizer).__name__}. Pass a Hugging Face tokenizer.")
+        if not self.has_reward_config and all(own.retokenize == "never" for own in self.own_scorers.values()):
+            return None
+        return Policy(unwrapped)
 
-    @property
-    def group_size(self) -> int:
-        return self.rl("n_samples_per_prompt") or 1
-
-    def megatron(self, name: str) -> Any:
-        return getattr(self.megatron_config, name, None)
-
-    def rl(self, name: str) -> Any:
-        return getattr(self.rl_config, name, None)
-
-    def order(self, replica: int) -> DockRequest:
-        columns = ["input_ids", "prompt_length", "responses", "response_length", *self.additional_keys]
-        rows = self.megatron("global_batch_size")
-        whole_groups = takes_whole_groups(
-            self.pipeline, self.megatron_config, self.rl_config, (rows or 0) // self.layout.copies
+    def dock_step(self, replica: int, pipeline: Connection, policy: Policy | None, tokenizer: Any) -> DockStep:
+        """The step of this replica's leading rank."""
+        reader = self._reader(unwrap_tokenizer(tokenizer))
+        prepare = partial(as_conversation, policy=policy, column_names=self.config.columns)
+        term = RewardTerm(pipeline, prepare, logs_scores=self.has_reward_config, logs_alarms=self.has_reward_config)
+        shares_rows = getattr(self.rl_config, "rule_reward", False)  # with RuleReward, which has the other categories
+        return DockStep(
+            self.request(replica),
+            reader,
+            [term],
+            timer="reward_model",
+            penalty=self.penalty(),
+            filter_metric=filter_metric_of(self.rl_config),
+            is_mine=lambda sample: not shares_rows or sample.columns[CATEGORY] == 0,
         )
-        whole_groups |= (self.rl("partial_rollout_max_split") or 1) > 1
-        return make_request("reward_scores", columns, self.rl_config, rows, self.layout.copies, replica, whole_groups)
+
+    def request(self, replica: int) -> DockRequest:
+        rows = getattr(self.megatron_config, "global_batch_size", None)
+        replicas = self.layout.copies
+        whole_groups = takes_whole_groups(self.config, self.megatron_config, self.rl_config, (rows or 0) // replicas)
+        whole_groups |= (getattr(self.rl_config, "partial_rollout_max_split", None) or 1) > 1
+        columns = self._reader(None).columns
+        return make_request("reward_scores", columns, self.rl_config, rows, replicas, replica, whole_groups)
+
+    def penalty(self) -> OverlongPenalty | None:
+        """The job's overlong penalty, unless a `length` scorer of the reward config takes its place."""
+        if any(isinstance(settings, LengthSettings) for settings in self.config.scorers.values()):
+            return None
+        return OverlongPenalty.from_config(self.rl_config)
+
+    def _reader(self, tokenizer: Any) -> RowReader:
+        prompt_columns = ["input_ids", "prompt_length"]
+        return RowReader(self.megatron_config, self.rl_config, self.generate_config, tokenizer, prompt_columns)
 
 
 def checkpoint_path(megatron_config: Any) -> str:
@@ -94,63 +120,45 @@ def checkpoint_path(megatron_config: Any) -> str:
     return str(path)
 
 
-def takes_whole_groups(config: PipelineConfig, megatron_config: Any, rl_config: Any, share: int) -> bool:
-    """For a worker with this share of a step's rows. A config that needs what the dock cannot give is refused."""
-    has_group_mean = any(scorer.on_error == "group_mean" for scorer in config.scorers.values())
-    reason = config.needs_whole_groups() or ("on_error: group_mean needs whole groups" if has_group_mean else None)
-    has_groups = getattr(megatron_config, "stage", None) != "ray_ppo" or getattr(rl_config, "guarantee_order", False)
-    if reason and not has_groups:
-        raise ConfigError(f"{reason}, and PPO's dock hands out none. Set guarantee_order: true, or do without that.")
-    # A batch gets whole groups too, wherever the dock can give them.
-    count = getattr(rl_config, "reward_dispatch_size", None) or share
-    group_size = getattr(rl_config, "n_samples_per_prompt", None) or 1
-    return bool(reason or (has_groups and config.scorers_by("batch") and count % group_size == 0))
-
-
-def check_conditions(config: PipelineConfig, additional_keys: Sequence[str]) -> None:
-    """A dock's columns are known at the start, so a `when` that can never hold is too."""
-    columns = {fold_name(name) for name in (*additional_keys, *config.columns, "id", "group")}
-    for name, settings in config.scorers.items():
-        if absent := [column for column in settings.when if fold_name(column) not in columns]:
-            if scorer := next((key for key in absent if key != name and key in config.scorers), None):
-                refuse_scorers_name(name, scorer)
-            logger.warning("scorer %r will apply to no row: dataset_additional_keys has no %r.", name, absent[0])
-
-
 def make_plan(
     megatron_config: Any,
     rl_config: Any,
+    generate_config: Any,
+    *,
     world_size: int,
     reward_config: ConfigSource | None,
     retokenize: str | None,
     has_experts: Callable[[EngineSettings], bool],
 ) -> Plan:
+    """Raises ConfigError for what cannot work, before any rank waits for another."""
     if retokenize not in (None, *_RETOKENIZE):
         raise ConfigError(f"retokenize is {retokenize!r}. Make it one of {', '.join(_RETOKENIZE)}.")
-    source = os.environ.get(CONFIG_VARIABLE) or None if reward_config is None else reward_config
-    pipeline = load_config({"scorers": {"model": {"type": "model"}}} if source is None else source)
+    if reward_config is None:
+        reward_config = os.environ.get(CONFIG_VARIABLE) or None
+    config = load_config({"scorers": {"model": {"type": "model"}}} if reward_config is None else reward_config)
+    models = {name: settings for name, settings in config.scorers.items() if isinstance(settings, ModelSettings)}
+    for name, settings in models.items():
+        if retokenize and settings.retokenize == "auto":
+            models[name] = settings.model_copy(update={"retokenize": retokenize})
+
+    own = {name: settings for name, settings in models.items() if settings.model is None}
     layout = _layout(megatron_config, world_size)
-    networks = [each for each in pipeline.scorers.values() if isinstance(each, ModelSettings) and each.model is None]
+    expert_replicas = _expert_replicas(megatron_config, layout)
     # A reward section inherits the policy's expert size, which means nothing to a dense model.
-    if networks and (ep := _expert_replicas(megatron_config, layout)) > 1 and has_experts(networks[0]):
-        if layout.dp % ep:
+    if own and expert_replicas > 1 and has_experts(next(iter(own.values()))):
+        if layout.dp % expert_replicas:
             raise ConfigError(
-                f"expert_model_parallel_size needs replicas in sets of {ep}, and {world_size} reward ranks make "
-                f"{layout.dp}. Change reward_resource or the parallel sizes."
+                f"expert_model_parallel_size needs replicas in sets of {expert_replicas}, and {world_size} reward "
+                f"ranks make {layout.dp}. Change reward_resource or the parallel sizes."
             )
-        layout = layout.model_copy(update={"ep": ep})
-    scorers, own = dict(pipeline.scorers), {}
-    for name, settings in pipeline.scorers.items():
-        if isinstance(settings, ModelSettings):
-            if retokenize and settings.retokenize == "auto":
-                scorers[name] = settings = settings.model_copy(update={"retokenize": retokenize})
-            if settings.model is None:
-                scorers[name] = own[name] = _own_settings(name, settings, layout, megatron_config, rl_config)
+        layout = layout.model_copy(update={"ep": expert_replicas})
+    own = {name: _own_settings(name, settings, layout, megatron_config, rl_config) for name, settings in own.items()}
     if len({tuple(getattr(settings, key) for key in _NETWORK_KEYS) for settings in own.values()}) > 1:
         raise ConfigError(f"Scorers {', '.join(own)} share one network. Give them the same {', '.join(_NETWORK_KEYS)}.")
-    pipeline = pipeline.model_copy(update={"scorers": scorers})
-    plan = Plan(megatron_config, rl_config, layout, pipeline, source is not None, own)
-    _check_orchestrator(plan)
+
+    config = config.model_copy(update={"scorers": {**config.scorers, **models, **own}})
+    plan = Plan(megatron_config, rl_config, generate_config, layout, config, reward_config is not None, own)
+    _check_job(plan)
     return plan
 
 
@@ -166,7 +174,7 @@ def _layout(megatron_config: Any, world_size: int) -> Layout:
 
 
 def _expert_replicas(megatron_config: Any, layout: Layout) -> int:
-    """Megatron counts expert ranks in a stage, whatever their tensor and context ranks. Our `ep` counts replicas."""
+    """How many replicas split one set of experts. Megatron counts ranks, whatever their tensor and context ranks."""
     slices = getattr(megatron_config, "expert_tensor_parallel_size", None) or layout.tp
     ranks = slices * (getattr(megatron_config, "expert_model_parallel_size", None) or 1)
     return lcm(ranks, layout.tp * layout.cp) // (layout.tp * layout.cp)
@@ -186,16 +194,14 @@ def _own_settings(
     return settings.model_copy(update=changes)
 
 
-def _check_orchestrator(plan: Plan) -> None:
-    if plan.rl("rule_reward") and "categories" not in plan.additional_keys:
+def _check_job(plan: Plan) -> None:
+    has_categories = CATEGORY in data_columns(plan.megatron_config, plan.rl_config)
+    if getattr(plan.rl_config, "rule_reward", False) and not has_categories:
         raise ConfigError(
             "With rule_reward: true, the rule worker and RewardWorker would overwrite each other's rm_scores. Set "
             "rule_reward: false and combine the rules with the model in reward_config, or share the rows out with a "
             "`categories` column (0 for the model)."
         )
-    if plan.rl("overlong_buffer_enable") and all(
-        not isinstance(settings, LengthSettings) for settings in plan.pipeline.scorers.values()
-    ):
-        logger.warning("overlong_buffer_enable acts only in RuleReward. Add a `length` scorer to reward_config.")
-    check_conditions(plan.pipeline, plan.additional_keys)
-    plan.order(0)
+    check_config_for_dock(plan.config, plan.megatron_config, plan.rl_config)
+    plan.request(0)
+    plan.penalty()

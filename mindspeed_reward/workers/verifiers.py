@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.pipeline.config import PipelineConfig, load_config
 from mindspeed_reward.rows.columns import MISSING, find_column
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.format.rules import TAGS, has_box
 from mindspeed_reward.scorers.math.scorer import MathScorer, MathSettings
 from mindspeed_reward.types import Score
-from mindspeed_reward.workers.pipeline_verifier import PIPELINE, PipelineVerifier
 
 logger = logging.getLogger(__name__)
 
 GOLD_COLUMN = "labels"
+# In verifier_function, this name stands for the whole reward of the config at MINDSPEED_REWARD_CONFIG.
+PIPELINE = "pipeline"
 
 _MATH_SETTINGS = MathSettings.model_validate({"answer": GOLD_COLUMN, "require_box": True})
 _HOW_TO_GIVE_GOLD = f"Give every prompt a label, and list `{GOLD_COLUMN}` in `dataset_additional_keys`."
@@ -38,11 +40,13 @@ _DROPPED = (
 
 
 class _NoGold(Exception):
-    pass
+    """The row has no label."""
 
 
 @dataclass(frozen=True)
-class _Row:
+class _Response:
+    """A row as a verifier reads it."""
+
     sample: Sample
     # The response, after the `<think>` that its prompt may end with.
     text: str
@@ -61,11 +65,11 @@ class _Row:
         return str(gold)
 
 
-def _boxed_accuracy(row: _Row) -> float:
+def _boxed_accuracy(row: _Response) -> float:
     return float(row.right)
 
 
-def _laid_out_accuracy(row: _Row) -> float:
+def _laid_out_accuracy(row: _Response) -> float:
     position = 0
     for part in ("<think>", "</think>", "<answer>", _BOX, "}"):
         position = row.text.find(part, position)
@@ -74,18 +78,18 @@ def _laid_out_accuracy(row: _Row) -> float:
     return float(row.right and row.text.startswith("<think>") and row.text.endswith("</answer>"))
 
 
-def _graded_accuracy(row: _Row) -> float:
+def _graded_accuracy(row: _Response) -> float:
     # A time-out is a wrong answer, so that stalling the checker never pays.
     return 1.0 if row.right else -1.0 if row.math.extras.get("outcome") == "no_answer" else -0.5
 
 
-def _dapo_accuracy(row: _Row) -> float:
+def _dapo_accuracy(row: _Response) -> float:
     gold = _normalised(row.gold)
     answers = _ANSWER_LINE.findall(row.text[-300:])
     return 1.0 if answers and _normalised(answers[-1]) == gold else -1.0
 
 
-def _retool(row: _Row) -> float:
+def _retool(row: _Response) -> float:
     gold = row.gold
     _, box, rest = row.text[-100:].rpartition(_BOX)
     if box and rest.startswith(gold + "}") and gold.count("{") == gold.count("}"):
@@ -94,13 +98,13 @@ def _retool(row: _Row) -> float:
     return -1.0 if calls is MISSING or calls is None else min(0.0, -1 + 0.1 * float(calls))
 
 
-def _format(row: _Row) -> float:
+def _format(row: _Response) -> float:
     answer = re.search(r"</think>\s*<answer>", row.text)
     rest = row.text[answer.end() :] + "\n" if answer else ""
     return float(row.text.startswith("<think>") and "</answer>\n" in rest)
 
 
-def _strict_format(row: _Row) -> float:
+def _strict_format(row: _Response) -> float:
     text = row.text
     # A box counts if a brace closes on its own line.
     boxes = [line for line in text.split("\n") for part in line.split("}")[:-1] if _BOX in part]
@@ -111,7 +115,13 @@ def _strict_format(row: _Row) -> float:
     return 1.0 if in_order and text.startswith("<think>") and text.endswith("</answer>") else -0.5
 
 
-def _steps(row: _Row) -> float:
+def _thought_then_box(row: _Response) -> float:
+    _, _, after_thought = row.text.partition("</think>")
+    _, _, in_box = after_thought.partition(_BOX)
+    return float(row.text.startswith("<think>") and "}" in in_box)
+
+
+def _steps(row: _Response) -> float:
     return min(1.0, len(_STEP_MARKERS.findall(row.sample.response_text or "")) / 3)
 
 
@@ -130,7 +140,7 @@ def _normalised(answer: str) -> str:
     return digits if digits.isdigit() else answer.strip()
 
 
-_VERIFIERS: dict[str, Callable[[_Row], float]] = {
+_VERIFIERS: dict[str, Callable[[_Response], float]] = {
     "acc": _graded_accuracy,
     "acc_for_dapo": _dapo_accuracy,
     "acc_for_ppo": _boxed_accuracy,
@@ -142,16 +152,24 @@ _VERIFIERS: dict[str, Callable[[_Row], float]] = {
     "step": _steps,
     "strict_format": _strict_format,
 }
+# Under is_multimodal, MindSpeed-RL has one fixed reward. It logs the first part under a name that means more elsewhere.
+_MULTIMODAL_VERIFIERS = {"acc_for_dapo": _boxed_accuracy, "boxed_format": _thought_then_box}
+_MULTIMODAL_WEIGHTS = {"acc_for_dapo": 0.9, "boxed_format": 0.1}
 _NEED_MATH = (_graded_accuracy, _boxed_accuracy, _laid_out_accuracy)
 
 
 class Verifier(Scorer):
+    """One of MindSpeed-RL's verifiers, as a scorer."""
+
     class Settings(Scorer.Settings):
+        # Its name in verifier_function.
         name: str
+        # Whether the job has is_multimodal.
+        multimodal: bool = False
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        self._verify = _VERIFIERS[settings.name]
+        self._verify = _verifiers(settings.multimodal)[settings.name]
         self._math = MathScorer(_MATH_SETTINGS) if self._verify in _NEED_MATH else None
         self._unreadable: set[str] = set()
 
@@ -185,19 +203,50 @@ class Verifier(Scorer):
         elif verdict.error is not None:
             return Score(error=f"{verdict.error}. {_HOW_TO_GIVE_GOLD}")
         try:
-            return Score(self._verify(_Row(sample, sample.last_turn or "", verdict)))
+            return Score(self._verify(_Response(sample, sample.last_turn or "", verdict)))
         except _NoGold:
             return Score(error=f"the row has no gold answer. {_HOW_TO_GIVE_GOLD}")
 
 
-def verifier_scorers(weights: Mapping[str, float]) -> dict[str, dict[str, Any]]:
-    """The `scorers` of a config whose reward is these verifiers' weighted sum."""
-    kinds: dict[str, dict[str, Any]] = {name: {"type": Verifier, "name": name} for name in _VERIFIERS}
-    kinds[PIPELINE] = {"type": PipelineVerifier}
-    for name in weights:
-        if name not in kinds:
-            nearest = difflib.get_close_matches(str(name), kinds, 1)
+def verifier_weights(rl_config: Any) -> dict[str, float]:
+    """The job's verifiers, each with its weight."""
+    names = list(getattr(rl_config, "verifier_function", None) or ())
+    if getattr(rl_config, "is_multimodal", False) and PIPELINE not in names:
+        logger.info("As in MindSpeed-RL, a multimodal job's reward is 0.9 for a right box and 0.1 for its format.")
+        return dict(_MULTIMODAL_WEIGHTS)
+    weights = list(getattr(rl_config, "verifier_weight", None) or [1.0] * len(names))
+    if not names or len(names) != len(weights):
+        raise ConfigError(f"Give verifier_function at least one name, and each a verifier_weight: {names}, {weights}.")
+    totals = dict.fromkeys(names, 0.0)
+    for name, weight in zip(names, weights, strict=True):
+        totals[name] += float(weight)
+    return totals
+
+
+def verifier_config(
+    weights: Mapping[str, float], reward_config: PipelineConfig | None = None, multimodal: bool = False
+) -> PipelineConfig | None:
+    """A config whose reward is these verifiers' weighted sum. None if every name is a scorer of the reward config."""
+    known = [*_verifiers(multimodal), PIPELINE]
+    scorers = {}
+    for name, weight in weights.items():
+        # MindSpeed-RL lets DAPO filter only by a name in verifier_function, so a scorer's name may stand there.
+        if reward_config is not None and name in reward_config.scorers:
+            if weight:
+                raise ConfigError(
+                    f"{name!r} in verifier_function is a scorer of the reward config, which already weights it. "
+                    "Give it a verifier_weight of 0, or rename the scorer."
+                )
+        elif name in known:
+            scorers[name] = {"type": Verifier, "name": name, "multimodal": bool(multimodal), "weight": weight}
+        else:
+            nearest = difflib.get_close_matches(str(name), known, 1)
             hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-            known = ", ".join(kinds)
-            raise ConfigError(f"`verifier_function` has the unknown name {name!r}.{hint} The names are: {known}.")
-    return {name: kinds[name] | {"weight": weight} for name, weight in weights.items()}
+            raise ConfigError(
+                f"`verifier_function` has the unknown name {name!r}.{hint} The names are: {', '.join(known)}."
+            )
+    return load_config({"scorers": scorers}) if scorers else None
+
+
+def _verifiers(multimodal: bool) -> Mapping[str, Callable[[_Response], float]]:
+    return _VERIFIERS | _MULTIMODAL_VERIFIERS if multimodal else _VERIFIERS

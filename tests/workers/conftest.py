@@ -38,7 +38,8 @@ def cluster():
 
 @pytest.fixture(scope="package")
 def model(tmp_path_factory):
-    return save_tiny_model(tmp_path_factory.mktemp("reward-model"), num_hidden_layers=2)
+    """With no pad id, so that a last token of 0 counts."""
+    return save_tiny_model(tmp_path_factory.mktemp("reward-model"), num_hidden_layers=2, pad_token_id=None)
 
 
 @pytest.fixture(scope="package")
@@ -77,4 +78,4 @@ def lone_worker(model, dock):
     with mock.patch.dict(os.environ):
         yield make
     for worker in workers:
-        worker._rank._leader.runner.close()
+        worker._dock_step.close()

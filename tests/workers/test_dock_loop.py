@@ -10,7 +10,8 @@ import torch
 
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.workers.dock.batches import padded
-from mindspeed_reward.workers.dock.loop import Docks, Scoring, drain, make_request
+from mindspeed_reward.workers.dock.client import Docks
+from mindspeed_reward.workers.dock.loop import Scoring, drain, make_request
 from mindspeed_reward.workers.dock.table import DockTable
 
 
@@ -41,9 +42,10 @@ def events_of(dock, order):
         events.append(f"start {dispatch.indexes[0]}")
         scored = Future()
         threading.Timer(0.05, scored.set_result, [None]).start()
-        return Scoring(scored, lambda _: events.append(f"put {dispatch.indexes[0]}"))
+        return Scoring([scored], lambda: dispatch.indexes[0])
 
-    drain(Docks(dock), order, start, lambda: None)
+    for row in drain(Docks(dock), order, start, lambda: None):
+        events.append(f"put {row}")
     return events
 
 

@@ -71,7 +71,7 @@ def test_only_rank_0_reads_every_heartbeat(world):
 def test_a_store_error_ends_no_heartbeat_and_loses_no_notice(world):
     world.faults |= {(0, "multi_get"), (3, "add"), (5, "compare_set")}
     world.await_beats(3)
-    world.ranks[5].broke(ConfigError("no such folder"))
+    world.ranks[5].note_error(ConfigError("no such folder"))
     with pytest.raises(ConfigError, match="no such folder"):
         world.ranks[3].guard(for_ever)
     assert not world.faults
@@ -79,7 +79,7 @@ def test_a_store_error_ends_no_heartbeat_and_loses_no_notice(world):
 
 @pytest.mark.timeout(60)
 def test_an_error_is_its_ranks_own_once_all_the_others_are_heard(world):
-    world.ranks[7].broke(ValueError("shapes differ"))
+    world.ranks[7].note_error(ValueError("shapes differ"))
     with pytest.raises(RankError, match="rank 7 raised ValueError: shapes differ"):
         world.ranks[7].guard(lambda: None)
 
@@ -88,6 +88,6 @@ def test_a_lost_node_is_named_briefly_while_rank_0_is_idle(world, monkeypatch):
     world.await_beats(2)
     world.ended.update(range(4, 24))
     monkeypatch.setattr(heartbeat, "SILENCE_LIMIT", 3.0)
-    world.ranks[1].broke(RuntimeError("Connection closed by peer"))
+    world.ranks[1].note_error(RuntimeError("Connection closed by peer"))
     with pytest.raises(RankError, match=r"^Reward rank 4 \(on .*rank 19 \(on \S+\) and 4 more of 24 died or froze"):
         world.ranks[1].guard(for_ever)

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from mindspeed_reward import TransferDock
 from mindspeed_reward.cli import app
-from mindspeed_reward.workers.launcher import alarm
+from mindspeed_reward.workers.launcher import failures
 from tests.workers.trainer import expected_scores, rollouts
 
 DOCKS = "td, mm_td, sampling_transfer_dock, mm_sampling_transfer_dock"
@@ -42,6 +42,8 @@ class GRPOTransferDock:
 class RayActorGroup:
     def __init__(self, worker, generate_config=None, profiler_config=None, msprobe_config=None):
         self.given = [generate_config, profiler_config, msprobe_config]
+    def compute_log_prob(self): ...
+    def wait_all_ref_objs_run_over(self): ...
 
 def construct_colocate_placement_groups(rl_config):
     return "reserved"
@@ -150,7 +152,7 @@ def test_reward_worker_runs_our_network_and_their_branch_gets_what_it_lacks(laun
 
 @pytest.mark.full
 def test_an_error_that_their_trainer_never_awaits_ends_the_job(launch, empty_dock, monkeypatch):
-    monkeypatch.setattr(alarm, "_SECONDS_TO_FINISH", 0)
+    monkeypatch.setattr(failures, "_SECONDS_TO_FINISH", 0)
     result = launch(verifier_function=["base_ac"], verifier_weight=[1.0])
     assert result.exit_code == 1 and "RuleReward.initialize failed" in result.output and "'base_acc'?" in result.output
 

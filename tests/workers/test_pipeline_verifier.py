@@ -105,7 +105,7 @@ def rules(actors, config_file, dock):
 def test_two_nodes_share_one_sleeping_model_under_dapo(rules, model, dock, sampling_dock, tmp_path):
     notes = tmp_path / "notes"
     scorers = {
-        "helpful": {"type": "model", "model": str(model), "weight": 0.5},
+        "helpful": {"type": "model", "model": str(model), "device": "cpu", "weight": 0.5},
         "right": {"type": f"{__name__}:Heavy", "notes": str(notes)},
     }
     workers = rules(

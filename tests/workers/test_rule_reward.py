@@ -1,4 +1,5 @@
 import json
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -99,6 +100,15 @@ def test_in_order_the_second_of_two_nodes_takes_the_second_half_but_not_category
 def test_an_error_that_nobody_awaited_comes_again_from_the_step(rules, rl, message):
     with pytest.raises(ConfigError, match=message):
         call(rules(**rl), "compute_rm_score")
+
+
+def test_the_trainer_can_wait_for_calls_that_it_did_not_keep(rules, dock):
+    [worker] = rules()
+    step = worker.compute_rm_score.remote()
+    threading.Timer(0.5, put, [dock, ROLLOUTS], {"labels": LABELS}).start()
+    worker.wait_all_ref_objs_run_over()
+    assert ray.get(dock.get_experience_status.remote())["rm_scores"].all()
+    ray.get(step)
 
 
 def test_a_row_with_no_gold_answer_raises(rules, dock):

@@ -5,12 +5,11 @@ import contextlib
 import pytest
 
 from mindspeed_reward.errors import ConfigError, RowError
-from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.workers import verifiers as module
-from mindspeed_reward.workers.verifiers import verifier_scorers
+from mindspeed_reward.workers.verifiers import verifier_config
 
 NAMES = "acc acc_for_ppo math_17k_acc base_acc math_verify_reward format strict_format retool_reward acc_for_dapo step"
 LAID_OUT = "<think>t</think>\n<answer>\\boxed{0.5}</answer>"
@@ -18,7 +17,7 @@ LAID_OUT = "<think>t</think>\n<answer>\\boxed{0.5}</answer>"
 
 class Verifiers(Runner):
     def __init__(self, names):
-        super().__init__(load_config({"scorers": verifier_scorers(dict.fromkeys(names, 1))}))
+        super().__init__(verifier_config(dict.fromkeys(names, 1)))
 
     def score(self, samples):
         rewards = super().score(samples)

@@ -1,5 +1,6 @@
 """The trainer's side of a step, as MindSpeed-RL plays it."""
 
+import json
 import os
 import random
 import time
@@ -124,7 +125,11 @@ def metrics(dock):
 
 
 def expected_scores(model, rows):
-    return reference_scores(model, [prompt + response for prompt, response in rows])[:, 0]
+    """As transformers reads a classifier: at the last token that is not the pad id."""
+    pad = json.loads(Path(model, "config.json").read_text()).get("pad_token_id")
+    sequences = [prompt + response for prompt, response in rows]
+    ends = [max(at for at, token in enumerate(tokens) if token != pad) for tokens in sequences]
+    return reference_scores(model, [tokens[: end + 1] for tokens, end in zip(sequences, ends, strict=True)])[:, 0]
 
 
 def check_two_steps(workers, dock, model, replicas, dispatch_size=4, more_metrics=()):

@@ -1,1 +1,1 @@
-"""The transfer dock, and the loop that drains one."""
+"""The transfer dock, and how a worker takes rows from one and writes their rewards back."""

@@ -10,7 +10,8 @@ from mindspeed_reward.errors import InputError
 
 LENGTHS = "original_length"
 
-Columns = dict[str, list[torch.Tensor]]
+# Each column's cells, one for each row.
+Cells = dict[str, list[torch.Tensor]]
 
 
 def padded(columns: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, torch.Tensor]:
@@ -19,7 +20,7 @@ def padded(columns: Mapping[str, Sequence[torch.Tensor]]) -> dict[str, torch.Ten
     return batch
 
 
-def unpadded(batch: Mapping[str, Any]) -> Columns:
+def unpadded(batch: Mapping[str, Any]) -> Cells:
     """Each column as a list of rows. 0 is also a real token, so rows are cut by length and never by value."""
     items = dict(batch.items())
     lengths = items.pop(LENGTHS, None)

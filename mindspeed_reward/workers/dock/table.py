@@ -6,13 +6,16 @@ import numpy as np
 import torch
 
 from mindspeed_reward.errors import ConfigError, InputError
-from mindspeed_reward.workers.dock.batches import Columns
+from mindspeed_reward.workers.dock.batches import Cells
 
 _COMPLETED = "rollout_completed"
 
 
 class DockTable:
-    """`quota` is set under partial rollout: a step ends after that many rows, all from finished groups."""
+    """A step's cells, by column and row.
+
+    `quota` is set under partial rollout: a step ends after that many rows, all from finished groups.
+    """
 
     def __init__(
         self, groups: int, group_size: int, columns: Iterable[str], consumers: Iterable[str], quota: int | None = None
@@ -30,7 +33,7 @@ class DockTable:
         for flags in (*self._arrived.values(), *self._taken.values(), self._unfinished):
             flags[:] = False
 
-    def put(self, columns: Columns, indexes: Sequence[int]) -> None:
+    def put(self, columns: Cells, indexes: Sequence[int]) -> None:
         self._check_columns(name for name in columns if name != _COMPLETED)
         self._check_indexes(indexes)
         for name, cells in columns.items():
@@ -74,7 +77,10 @@ class DockTable:
     def missing(self, columns: Sequence[str], indexes: Sequence[int]) -> list[str]:
         return [name for name in columns if not self._arrived[name][list(indexes)].all()]
 
-    def read(self, columns: Sequence[str], indexes: Sequence[int]) -> Columns:
+    def arrivals(self) -> dict[str, torch.Tensor]:
+        return {name: torch.tensor(flags, dtype=torch.int32) for name, flags in self._arrived.items()}
+
+    def read(self, columns: Sequence[str], indexes: Sequence[int]) -> Cells:
         return {name: [self._cells[name, index] for index in indexes] for name in columns}
 
     def all_consumed(self, consumer: str) -> bool:

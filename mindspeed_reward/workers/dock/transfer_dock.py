@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _COLUMNS = (
     *("prompts", "prompt_length", "responses", "response_length", "input_ids", "input_ids_length", "attention_mask"),
     *("labels", "rm_scores", "token_level_rewards", "old_log_prob", "ref_log_prob", "advantages", "returns"),
+    *("response_mask", "tool_call_num"),
 )
 _CONSUMERS = (
     *("reward_scores", "rule_reward", "trainer", "actor_rollout", "actor_log_prob", "ref_log_prob", "actor_train"),
@@ -106,6 +107,10 @@ class TransferDock:
     async def all_consumed(self, consumer: str, get_n_samples: bool = True) -> bool:
         """Whether the step's rows were all handed out, scored or not."""
         return self._table.all_consumed(consumer)
+
+    async def get_experience_status(self) -> dict[str, Any]:
+        """For each column, a tensor with 1 for each row whose cell has arrived."""
+        return self._table.arrivals()
 
     async def update_metrics(self, key: str = "", value: Any = None, cumulate: bool = False) -> None:
         self._metrics.update(key, value, cumulate=cumulate)

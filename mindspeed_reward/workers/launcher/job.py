@@ -1,4 +1,4 @@
-"""Their script's `main` runs here, and its `train` in a Ray task. Both load the script as it is."""
+"""Launching a job. Their script's `main` runs here, and its `train` in a Ray task. Both load the script as it is."""
 
 import logging
 import os
@@ -14,13 +14,13 @@ import ray
 
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import load_config
-from mindspeed_reward.workers.dock.loop import METRIC_SUFFIX
-from mindspeed_reward.workers.launcher.alarm import Alarm, WatchedClass, await_job
+from mindspeed_reward.workers.dock.step import METRIC_SUFFIX
+from mindspeed_reward.workers.job_checks import CONFIG_VARIABLE
+from mindspeed_reward.workers.launcher.failures import FailureWatch, WatchedClass, await_job
 from mindspeed_reward.workers.launcher.versions import check_version, job_folder
-from mindspeed_reward.workers.pipeline_verifier import PIPELINE
-from mindspeed_reward.workers.plan import CONFIG_VARIABLE
 from mindspeed_reward.workers.reward_worker import RewardWorker
 from mindspeed_reward.workers.rule_reward import RuleReward
+from mindspeed_reward.workers.verifiers import PIPELINE
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ _OUR_NETWORK = dict.fromkeys(("model_provider", "initialize_func", "get_megatron
 
 @dataclass(frozen=True)
 class Job:
+    """Stands in for their script's `train` task, and runs it with our workers."""
+
     script: Path
     config: Path | None
     # Whether the config is to be the reward even where verifier_function does not ask for it.
@@ -41,13 +43,14 @@ class Job:
         variables = {"PYTHONPATH": f"{job_folder(self.script)}{os.pathsep}${{PYTHONPATH}}"}
         if self.config:
             variables[CONFIG_VARIABLE] = str(self.config)
-        alarm = Alarm.remote()  # type: ignore[attr-defined]
-        training = _train.options(runtime_env={"env_vars": variables}).remote(self, settings, alarm)
-        await_job(training, alarm)
+        watch = FailureWatch.remote()  # type: ignore[attr-defined]
+        training = _train.options(runtime_env={"env_vars": variables}).remote(self, settings, watch)
+        await_job(training, watch)
         return training
 
 
 def launch(script: Path, arguments: Sequence[str], config: Path | None = None, their_network: bool = False) -> None:
+    """Run one of their training scripts with these arguments, and with `config` as its reward."""
     script = Path(os.path.abspath(script))
     check_version(script)
     source = config or os.environ.get(CONFIG_VARIABLE)
@@ -71,15 +74,18 @@ def _load(script: Path) -> dict[str, Any]:
 
 
 @ray.remote(max_calls=1)  # its process is patched, and must serve no other task
-def _train(job: Job, settings: Any, alarm: Any) -> None:
+def _train(job: Job, settings: Any, watch: Any) -> None:
     names = _load(job.script)
     parse = names["parse_training_config"]
     configs = parse(settings)
     rl_config = configs["rl_config"]
     _choose_reward(job, rl_config)
     names["parse_training_config"] = lambda _: configs
-    names["RuleReward"] = WatchedClass(RuleReward, alarm)
-    names["RewardWorker"] = WatchedClass(RewardWorker, alarm, {} if job.their_network else _OUR_NETWORK)
+    rule_workers = WatchedClass(RuleReward, watch, {"generate_config": configs["generate_config"]})
+    names["RuleReward"] = rule_workers
+    names["RewardWorker"] = WatchedClass(RewardWorker, watch, {} if job.their_network else _OUR_NETWORK)
+    if job.config and load_config(job.config).sleep_between_steps:
+        _score_before_log_probs(rule_workers.actors)
     if not rl_config.use_integrated_worker:
         _supply_missing_configs(configs)
         # PPO reserves the policy's NPUs twice, and in this mode never uses the first lot.
@@ -88,6 +94,7 @@ def _train(job: Job, settings: Any, alarm: Any) -> None:
 
 
 def _choose_reward(job: Job, rl_config: Any) -> None:
+    """Put the reward config in the place of their verifiers."""
     if rl_config.reward_resource:  # RewardWorker reads the config
         return
     if not rl_config.rule_reward:
@@ -96,12 +103,28 @@ def _choose_reward(job: Job, rl_config: Any) -> None:
     if job.config is None or PIPELINE in theirs:
         return
     if not job.replaces_verifiers:
-        logger.warning("%s is not used: give it to the launcher with -c, or add the verifier `pipeline`.", job.config)
-        return
+        raise ConfigError(
+            f"{CONFIG_VARIABLE} names {job.config}, but the reward would be that of {', '.join(theirs)}. Give the "
+            f"config to the launcher with -c, add the verifier `{PIPELINE}`, or unset the variable."
+        )
     filters = [rl_config.filter_groups_metric.removesuffix(METRIC_SUFFIX)] if rl_config.filter_groups_enable else []
     rl_config.verifier_function, rl_config.verifier_weight = [PIPELINE, *filters], [1.0] + [0.0] * len(filters)
     kept = f" {filters[0]} still filters DAPO's groups." if filters else ""
     logger.warning("The reward is that of %s, in place of %s.%s", job.config, ", ".join(theirs), kept)
+
+
+def _score_before_log_probs(rule_workers: list[Any]) -> None:
+    """Unfiltered DAPO brings the policy's weights back for its log-probabilities before it waits for the rewards."""
+    group = import_module("mindspeed_rl.workers.scheduler.launcher").RayActorGroup
+    compute = group.compute_log_prob
+
+    @wraps(compute)
+    def compute_after_rewards(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        for worker in rule_workers:
+            worker.wait_all_ref_objs_run_over()
+        return compute(self, *arguments, **keywords)
+
+    group.compute_log_prob = compute_after_rewards
 
 
 def _supply_missing_configs(configs: Mapping[str, Any]) -> None:

@@ -29,6 +29,8 @@ _REPLACED = {
 _CALLED = {
     ("workers/scheduler/launcher.py", "RayActorGroup"): {
         "__init__": "worker generate_config profiler_config msprobe_config",
+        "compute_log_prob": "",
+        "wait_all_ref_objs_run_over": "",
     },
     ("trainer/utils/transfer_dock.py", "GRPOTransferDock"): {
         "get_experience": "consumer experience_columns experience_count indexes get_n_samples",
@@ -40,10 +42,12 @@ _CALLED = {
 
 
 def job_folder(script: Path) -> Path:
+    """The checkout that holds this script in its cli folder."""
     return script.parent.parent
 
 
 def check_version(script: Path) -> None:
+    """Raise RefusedError, with every difference, unless the script's checkout has the calls that we rely on."""
     package = job_folder(script) / "mindspeed_rl"
     if not script.is_file():
         raise RefusedError(f"There is no script {script}. {_KNOWN}")
@@ -57,7 +61,10 @@ def check_version(script: Path) -> None:
         for method, parameters in expected.items():
             if method not in found:
                 differences.append(f"{file} has no {name}.{method}")
-            elif found[method] != parameters.split() if is_replaced else set(parameters.split()) - set(found[method]):
+                continue
+            needed = parameters.split()
+            fits = found[method] == needed if is_replaced else set(needed) <= set(found[method])
+            if not fits:
                 differences.append(f"{name}.{method} takes ({', '.join(found[method])})")
         if is_replaced:
             added = [method for method in found if method not in expected and not method.startswith("_")]

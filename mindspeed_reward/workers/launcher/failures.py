@@ -18,11 +18,13 @@ _SECONDS_TO_FINISH = 5
 
 
 @ray.remote(num_cpus=0)
-class Alarm:
+class FailureWatch:
+    """A Ray actor that awaits calls which nobody else does, and keeps their errors."""
+
     def __init__(self) -> None:
         self._failures: asyncio.Queue[str] = asyncio.Queue()
 
-    async def watch(self, name: str, calls: list[Any]) -> None:
+    async def add(self, name: str, calls: list[Any]) -> None:
         try:
             await calls[0]
         except RayError as error:
@@ -32,9 +34,9 @@ class Alarm:
         return await self._failures.get()
 
 
-def await_job(job: Any, alarm: Any) -> None:
-    """Return when the job has ended, in whatever way."""
-    failure = alarm.first_failure.remote()
+def await_job(job: Any, watch: Any) -> None:
+    """Return when the job has ended, in whatever way. Raise if a reward worker fails first."""
+    failure = watch.first_failure.remote()
     ray.wait([job, failure])
     if not ray.wait([job], timeout=_SECONDS_TO_FINISH)[0]:
         raise RankError(ray.get(failure))
@@ -45,10 +47,12 @@ class WatchedClass:
     """Stands in for an actor class. Every call to its actors is watched."""
 
     actor_class: Any
-    alarm: Any
+    watch: Any
     # These take the place of the constructor's keywords.
     keywords: Mapping[str, Any] = field(default_factory=dict)
     actor_options: Mapping[str, Any] = field(default_factory=dict)
+    # Every actor that it has started.
+    actors: list[Any] = field(default_factory=list)
 
     @property
     def __ray_actor_class__(self) -> type:
@@ -59,28 +63,31 @@ class WatchedClass:
 
     def remote(self, *arguments: Any, **keywords: Any) -> "_WatchedActor":
         actor = self.actor_class.options(**self.actor_options).remote(*arguments, **{**keywords, **self.keywords})
-        return _WatchedActor(actor, self.__ray_actor_class__.__name__, self.alarm)
+        self.actors.append(actor)
+        return _WatchedActor(actor, self.__ray_actor_class__.__name__, self.watch)
 
 
 class _WatchedActor:
-    def __init__(self, actor: Any, name: str, alarm: Any) -> None:
-        self._actor, self._name, self._alarm = actor, name, alarm
+    def __init__(self, actor: Any, name: str, watch: Any) -> None:
+        self._actor = actor
+        self._name = name
+        self._watch = watch
 
     def __getattr__(self, name: str) -> Any:
-        return _WatchedMethod(getattr(self._actor, name), f"{self._name}.{name}", self._alarm)
+        return _WatchedMethod(getattr(self._actor, name), f"{self._name}.{name}", self._watch)
 
 
 @dataclass(frozen=True)
 class _WatchedMethod:
     method: Any
     name: str
-    alarm: Any
+    watch: Any
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        """Their actor group skips a method that is not callable."""
+        """For `wait_all_ref_objs_run_over`. Their actor group also skips a method that is not callable."""
         return self.method(*arguments, **keywords)
 
     def remote(self, *arguments: Any, **keywords: Any) -> Any:
         call = self.method.remote(*arguments, **keywords)
-        self.alarm.watch.remote(self.name, [call])  # in a list, or Ray would wait for it first
+        self.watch.add.remote(self.name, [call])  # in a list, or Ray would wait for it first
         return call
