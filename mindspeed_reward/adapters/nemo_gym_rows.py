@@ -8,6 +8,7 @@ from mindspeed_reward.errors import InputError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.numbers import require_number
 from mindspeed_reward.rows.content import describe
+from mindspeed_reward.rows.rollouts import finish_reason
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.types import Reward
 
@@ -31,13 +32,17 @@ def sample_from_body(body: Mapping[str, Any], columns: Mapping[str, str]) -> Sam
     if tools := request.get("tools"):
         fields["tools"] = [chat_tool(tool) for tool in _objects(tools, f"{_REQUEST}.tools")]
     counts = [len(ids) for item in response["output"] if isinstance(ids := item.get("generation_token_ids"), list)]
-    return sample_for(
-        prompt, written, fields, 0, columns, whole_group=False, folder=None, policy_tokens=sum(counts) or None
-    )
+    incomplete = response.get("incomplete_details")
+    known = {
+        "group_is_whole": False,
+        "policy_tokens": sum(counts) or None,
+        "finish_reason": finish_reason(incomplete.get("reason")) if isinstance(incomplete, Mapping) else "stop",
+    }
+    return sample_for(prompt, written, fields, 0, columns, folder=None, **known)
 
 
 def answer_for_gym(body: Mapping[str, Any], reward: Reward, config: PipelineConfig) -> dict[str, Any]:
-    """Gym wants the request back, and averages the numbers beside it."""
+    """The answer to `/verify`. Gym wants the request back, and averages the numbers beside it."""
     return {**body, "reward": require_number(reward, config.on_skip), **logged_scores(reward)}
 
 
@@ -73,7 +78,7 @@ def _turns(items: Any, name: str) -> list[_Turn]:
 
 
 def _assistants_turn(turns: list[_Turn], unless_it_has: tuple[str, ...] = ()) -> _Turn:
-    """A turn's reasoning, text and calls are items of their own."""
+    """The turn that the next item belongs to. A turn's reasoning, text and calls come as separate items."""
     if not turns or turns[-1]["role"] != "assistant" or any(map(turns[-1].get, unless_it_has)):
         turns.append({"role": "assistant", "content": ""})
     return turns[-1]

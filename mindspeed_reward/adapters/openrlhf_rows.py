@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,10 @@ from mindspeed_reward.tokens.words import normalized
 from mindspeed_reward.types import Reward
 
 # OpenRLHF decodes with special tokens, and gives us no tokenizer to ask which they are.
-_END_TOKEN = re.compile(r"(<[|｜][^<>\s]{1,40}[|｜]>|</s>|<eos>|<end_of_turn>|<turn\|>)\s*\Z")
+_CONTROL_TOKEN = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|</s>|<eos>|<end_of_turn>|<turn\|>|\[/INST\]")
+_END_TOKEN = re.compile(f"(?:{_CONTROL_TOKEN.pattern})\\s*\\Z")
+# A placeholder that a processor replaces with the tokens of an image or a video.
+_IMAGE_TOKEN = re.compile(r"<[^<>\s]{0,20}(?:image|img|video|media)[^<>\s]{0,20}>|\[IMG\]", re.IGNORECASE)
 _ANCHOR_CHARACTERS = 8
 _MAX_ANCHORS = 200
 
@@ -33,19 +35,21 @@ def samples_from_queries(
     for position, (query, prompt, label) in enumerate(zip(queries, prompts, labels, strict=True)):
         if not isinstance(query, str) or not isinstance(prompt, str):
             raise InputError(f"Row {position}: each query and each prompt must be text.")
-        response = _after_prompt(query, prompt)
+        has_images = _IMAGE_TOKEN.search(prompt) is not None
+        response = _after_prompt_with_images(query, prompt) if has_images else None
+        if response is None:
+            response = _after_prompt(query, prompt)
         if response is None:
             raise InputError(f"Row {position}: the query must be its prompt followed by the response, and is not.")
-        sample = sample_for(
-            prompt,
-            _END_TOKEN.sub("", response),
-            label_columns(label),
-            position,
-            columns,
-            whole_group=False,
-            folder=folder,
-        )
-        samples.append(replace(sample, templated=query))
+        written = _END_TOKEN.sub("", response)
+        known: dict[str, Any] = {"group_is_whole": False, "templated": query}
+        if written != response:
+            known["finish_reason"] = "stop"
+        elif _CONTROL_TOKEN.search(prompt):  # OpenRLHF keeps the end token of a response that has one
+            known["finish_reason"] = "length"
+        if has_images and not query.startswith(prompt):
+            known |= {"templated": None, "context_error": "this row has an image, and OpenRLHF does not send it"}
+        samples.append(sample_for(prompt, written, label_columns(label), position, columns, folder=folder, **known))
     return samples
 
 
@@ -57,7 +61,7 @@ def _check_list(name: str, values: Any, length: int | None) -> None:
 
 
 def _after_prompt(query: str, prompt: str) -> str | None:
-    """The query went through a tokenizer, which may have normalised the prompt, respaced it or cut off its start."""
+    """The response in a query. A tokenizer may have normalised the prompt, respaced it or cut off its start."""
     if query.startswith(prompt):
         return query[len(prompt) :]
     dense_query = "".join(query.split())
@@ -66,6 +70,18 @@ def _after_prompt(query: str, prompt: str) -> str | None:
             last = next(islice(re.finditer(r"\S", query), length - 1, None))
             return query[last.end() :].removeprefix(prompt[len(prompt.rstrip()) :])
     return None
+
+
+def _after_prompt_with_images(query: str, prompt: str) -> str | None:
+    """The response in a query whose image tokens were expanded. The prompt's text stands between them, in order."""
+    *earlier, last = _IMAGE_TOKEN.split(prompt)
+    position = 0
+    for piece in earlier:
+        if (position := query.find(piece, position)) < 0:
+            return None
+        position += len(piece)
+    position = query.find(last, position) if last else -1
+    return None if position < 0 else query[position + len(last) :]
 
 
 def _overlap(prompt: str, query: str) -> int:

@@ -9,11 +9,12 @@ from roll.distributed.scheduler.protocol import DataProto
 from roll.models.model_providers import default_tokenizer_provider
 
 from mindspeed_reward.adapters.connecting import connection_for
-from mindspeed_reward.adapters.rollouts import Rollout
+from mindspeed_reward.adapters.trainers_policy import TrainersPolicy
+from mindspeed_reward.adapters.translation import sample_for
 from mindspeed_reward.pipeline.numbers import require_number
+from mindspeed_reward.rollout import Rollout
 from mindspeed_reward.runtime.threads import result_of
 from mindspeed_reward.sample import Sample
-from mindspeed_reward.tokens.transcripts import Transcripts
 
 _EXPANDED = "with is_num_return_sequences_expand, ROLL sends its responses one at a time."
 
@@ -24,7 +25,7 @@ class RewardWorker(Worker):
     def __init__(self, worker_config: Any) -> None:
         super().__init__(worker_config=worker_config)
         self.rank_info.dp_rank, self.rank_info.dp_size = self.rank_info.rank, self.rank_info.world_size
-        self._transcripts = Transcripts(default_tokenizer_provider(model_args=worker_config.model_args))
+        self._policy = TrainersPolicy(default_tokenizer_provider(model_args=worker_config.model_args))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def initialize(self, pipeline_config: Any) -> None:
@@ -51,10 +52,11 @@ class RewardWorker(Worker):
         fields = {name: values[row] for name, values in data.non_tensor_batch.items()}
         if "ground_truth" in fields:
             fields.setdefault("answer", fields["ground_truth"])
-        return Rollout(self._transcripts, prompt, response).sample(
-            fields,
-            row,
-            self._connection.config.columns,
-            whole_group=whole,
-            trainer_step=data.meta_info.get("global_step"),
-        )
+        limit = data.meta_info.get("generation_config", {}).get("max_new_tokens")
+        known = {
+            "group_is_whole": whole,
+            "trainer_step": data.meta_info.get("global_step"),
+            "finish_reason": self._policy.finish_reason(response, limit),
+        }
+        renames = self._connection.config.columns
+        return self._policy.read(sample_for(None, Rollout(prompt, response), fields, row, renames, **known))

@@ -30,7 +30,10 @@ def _submit(trace: Any) -> Future[list[Reward]]:
     fields.pop("image", None)  # the task's container, not a picture
     if trace.tools:
         fields["tools"] = [chat_tool(tool.model_dump(exclude_none=True)) for tool in trace.tools]
-    count = getattr(trace.branches[-1], "num_output_tokens", None) or None
-    columns = connection.config.columns
-    sample = sample_for(turns[:start], turns[start:], fields, 0, columns, whole_group=False, policy_tokens=count)
+    known = {
+        "group_is_whole": False,
+        "policy_tokens": getattr(trace.branches[-1], "num_output_tokens", None) or None,
+        "finish_reason": "length" if getattr(trace, "is_truncated", False) else "stop",
+    }
+    sample = sample_for(turns[:start], turns[start:], fields, 0, connection.config.columns, **known)
     return connection.submit([sample])

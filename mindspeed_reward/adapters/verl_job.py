@@ -8,52 +8,47 @@ from functools import partial
 from typing import Any
 
 from mindspeed_reward.adapters.connecting import config_path, connection_for
-from mindspeed_reward.adapters.rollouts import Rollout
-from mindspeed_reward.adapters.verl import SINGLE_TURN, answer_for, check_acc, columns_of
+from mindspeed_reward.adapters.verl_rows import VerlRows, answer_for, check_acc, setting
 from mindspeed_reward.errors import ConfigError, InputError
 from mindspeed_reward.pipeline.config import load_config
-from mindspeed_reward.sample import Sample
 from mindspeed_reward.sharing import Callers, GroupPart, submitted
 from mindspeed_reward.sharing.connection import reads_groups
-from mindspeed_reward.tokens.transcripts import Transcripts
 from mindspeed_reward.types import Reward
 
 _GROUP_SECONDS = 1800.0
-# A field of ours, true where an agent returned its turns as separate sequences.
-APART = "__sent_apart__"
 
 
 def uses_our_function(verl: Any) -> bool:
-    path = _setting(verl, "reward.custom_reward_function.path") or ""
+    path = setting(verl, "reward.custom_reward_function.path") or ""
     return re.search(r"mindspeed_reward[./]adapters[./]verl(\.py)?$", path) is not None
 
 
 class VerlJob:
-    """`verl` is the trainer's config. Whatever is wrong with ours is raised here, before any row."""
+    """A job's scorers, as our manager uses them. `verl` is the trainer's config. A mistake in ours raises here."""
 
     def __init__(self, verl: Any, tokenizer: Any = None) -> None:
-        given = _setting(verl, "reward.custom_reward_function.reward_kwargs") or {}
+        given = setting(verl, "reward.custom_reward_function.reward_kwargs") or {}
         path = config_path(given.get("config"))
         config = load_config(path)
         self._acc, self._timeout = given.get("acc"), given.get("group_timeout", _GROUP_SECONDS)
         check_acc(self._acc, config)
         if not isinstance(self._timeout, int | float) or self._timeout <= 0:
             raise ConfigError(f"reward_kwargs.group_timeout is {self._timeout!r}. Give a number of seconds.")
-        self._size = _setting(verl, "actor_rollout_ref.rollout.n") or 1
-        self._validation_size = _setting(verl, "actor_rollout_ref.rollout.val_kwargs.n") or 1
-        self._validates = _setting(verl, "trainer.val_before_train") or (_setting(verl, "trainer.test_freq") or 0) > 0
-        self._has_queue = bool(_setting(verl, "trainer.use_v1"))
+        self._size = setting(verl, "actor_rollout_ref.rollout.n") or 1
+        self._validation_size = setting(verl, "actor_rollout_ref.rollout.val_kwargs.n") or 1
+        self._validates = setting(verl, "trainer.val_before_train") or (setting(verl, "trainer.test_freq") or 0) > 0
+        self._has_queue = bool(setting(verl, "trainer.use_v1"))
         no_groups = self._why_no_groups(verl)
         self._gathers = reads_groups(config) and no_groups is None
         self._connection = connection_for(
             path, Callers.GROUP_PARTS if self._gathers else Callers.ROWS, no_groups=no_groups
         )
-        self._transcripts = Transcripts(tokenizer, _setting(verl, "data.apply_chat_template_kwargs"))
+        self._rows = None if tokenizer is None else VerlRows(verl, tokenizer)
         self._validation_uids: set[str] = set()
         self._connecting: asyncio.Future[Any] | None = None
 
     def _why_no_groups(self, verl: Any) -> str | None:
-        models = _setting(verl, "reward.reward_model") or {}
+        models = setting(verl, "reward.reward_model") or {}
         if models.get("enable") and not models.get("enable_resource_pool"):
             return "beside a reward model on its own devices, verl does not say which group a row is of."
         if self._validates and not self._has_queue and self._size != self._validation_size:
@@ -62,10 +57,12 @@ class VerlJob:
             )
         return None
 
-    async def score(self, tensors: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-        """One row of a DataProto, as verl's `reward_extra_info`."""
+    async def score(
+        self, tensors: Mapping[str, Any], fields: Mapping[str, Any], turns_apart: bool = False
+    ) -> dict[str, Any]:
+        """Score one row of a DataProto, and return verl's `reward_extra_info`."""
         evaluating = await self._is_validation(str(fields.get("uid")))
-        (reward,) = await submitted(partial(self._submit, tensors, fields, evaluating))
+        (reward,) = await submitted(partial(self._submit, tensors, fields, turns_apart, evaluating))
         return answer_for(reward, self._connection.config, self._acc)
 
     async def _is_validation(self, uid: str) -> bool | None:
@@ -85,7 +82,7 @@ class VerlJob:
         return uid in self._validation_uids
 
     def _submit(
-        self, tensors: Mapping[str, Any], fields: Mapping[str, Any], evaluating: bool | None
+        self, tensors: Mapping[str, Any], fields: Mapping[str, Any], turns_apart: bool, evaluating: bool | None
     ) -> Future[list[Reward]]:
         part = None
         if self._gathers:
@@ -93,65 +90,22 @@ class VerlJob:
                 raise InputError("verl gave this row no `uid`, so its group is not known.")
             part = GroupPart(str(fields["uid"]), self._validation_size if evaluating else self._size, self._timeout)
         try:
-            sample = self._sample(tensors, fields, evaluating)
+            assert self._rows is not None
+            renames = self._connection.config.columns
+            sample = self._rows.sample(tensors, fields, renames, turns_apart=turns_apart, evaluating=evaluating)
         except Exception:
             if part:
                 self._connection.submit([], part)  # the rest of the group need not wait
             raise
         return self._connection.submit([sample], part)
 
-    def _sample(self, tensors: Mapping[str, Any], fields: Mapping[str, Any], evaluating: bool | None) -> Sample:
-        prompt_ids, response_ids = token_ids(tensors, fields)
-        extra_info = {
-            **(fields.get("extra_info") or {}),
-            **(fields.get("tool_extra_fields") or {}),
-            "raw_prompt": list(fields["raw_prompt"]),
-            "num_turns": fields.get("__num_turns__"),
-            "rollout_reward_scores": fields.get("reward_scores", {}),
-        }
-        columns = columns_of(fields.get("data_source"), fields["reward_model"]["ground_truth"], extra_info)
-        if "uid" in fields:
-            columns["group"] = str(fields["uid"])
-        step = fields.get("global_steps")
-        sample = Rollout(self._transcripts, prompt_ids, response_ids, extra_info["raw_prompt"]).sample(
-            columns,
-            0,
-            self._connection.config.columns,
-            whole_group=False,
-            index=int(fields.get("session_id", 0)),
-            trainer_step=None if step is None else int(step),
-            evaluating=evaluating,
-        )
-        # An agent that returns each of its turns apart has the earlier ones in the prompt.
-        if (extra_info["num_turns"] or 0) > SINGLE_TURN and isinstance(sample.response, str) and not fields.get(APART):
-            raise InputError(
-                f"verl counts {extra_info['num_turns']} turns in this rollout, and the policy's chat template shows "
-                "one, so a tool's words cannot be told from the policy's."
-            )
-        return sample
-
-
-def token_ids(tensors: Mapping[str, Any], fields: Mapping[str, Any]) -> tuple[list[int], list[int]]:
-    """The prompt's and the response's, without padding."""
-    prompt, response, mask = (tensors[name].tolist() for name in ("prompts", "responses", "attention_mask"))
-    if "response_len" in fields:  # an agent loop's rows, whose mask is padded as a whole
-        return prompt[: int(fields["prompt_len"])], response[: int(fields["response_len"])]
-    kept = [token for token, seen in zip(prompt, mask, strict=False) if seen]
-    return kept, response[: sum(mask[len(prompt) :])]
-
 
 def overlong_penalty(verl: Any, length: int) -> float | None:
     """DAPO's, from the settings of verl's `dapo` manager. None if it is off."""
-    buffer = _setting(verl, "reward.reward_kwargs.overlong_buffer_cfg")
+    buffer = setting(verl, "reward.reward_kwargs.overlong_buffer_cfg")
     if not buffer or not buffer.get("enable"):
         return None
-    limit, width = _setting(verl, "reward.reward_kwargs.max_resp_len"), buffer.get("len")
+    limit, width = setting(verl, "reward.reward_kwargs.max_resp_len"), buffer.get("len")
     if not (limit and width and 0 < width <= limit):
         raise ConfigError("overlong_buffer_cfg needs a `len` from 1 to reward.reward_kwargs.max_resp_len.")
     return min(0.0, (limit - width - length) / width * buffer["penalty_factor"])
-
-
-def _setting(config: Any, path: str) -> Any:
-    for name in path.split("."):
-        config = None if config is None else config.get(name)
-    return config

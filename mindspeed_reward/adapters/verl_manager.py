@@ -6,7 +6,8 @@ import numpy as np
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 
 from mindspeed_reward.adapters.callers import callers_variable
-from mindspeed_reward.adapters.verl_job import APART, VerlJob, overlong_penalty, token_ids, uses_our_function
+from mindspeed_reward.adapters.verl_job import VerlJob, overlong_penalty, uses_our_function
+from mindspeed_reward.adapters.verl_rows import rollout_of
 
 
 def _open(config: Any, tokenizer: Any = None) -> VerlJob | None:
@@ -15,6 +16,8 @@ def _open(config: Any, tokenizer: Any = None) -> VerlJob | None:
 
 
 class PromptRewardManager(NaiveRewardManager):
+    """Scores rollouts from their tokens. Another reward function is called as usual, with the prompt added."""
+
     def __init__(self, config: Any, tokenizer: Any, *arguments: Any, **options: Any) -> None:
         super().__init__(config, tokenizer, *arguments, **options)
         self._job = _open(config, tokenizer)
@@ -23,14 +26,14 @@ class PromptRewardManager(NaiveRewardManager):
         last = data[-1:]
         tensors, fields = last[0].batch, last[0].non_tensor_batch
         if self._job is not None:
-            info = await self._job.score(tensors, {**fields, APART: len(data) > 1})
+            info = await self._job.score(tensors, fields, turns_apart=len(data) > 1)
             result = {"reward_score": info["score"], "reward_extra_info": info}
         else:
             # A new array, as a slice shares its values with the trainer's batch.
             extra_info = {**(fields.get("extra_info") or {}), "raw_prompt": list(fields["raw_prompt"])}
             last.non_tensor_batch["extra_info"] = np.array([extra_info])
             result = await super().run_single(last)
-        if (penalty := overlong_penalty(self.config, len(token_ids(tensors, fields)[1]))) is not None:
+        if (penalty := overlong_penalty(self.config, len(rollout_of(tensors, fields).response_ids))) is not None:
             result["reward_score"] += penalty
             result["reward_extra_info"] |= {"overlong_reward": penalty, "overlong": penalty < 0}
         return result

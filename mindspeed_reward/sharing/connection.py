@@ -119,7 +119,7 @@ class Connection:
         self._callers = callers
         self._open_link = open_link
         self._is_helper = is_helper
-        self._name = uuid.uuid4().hex if callers is Callers.STEPS else ""
+        self._name = uuid.uuid4().hex if callers is Callers.STEPS else None
         self._lock = threading.Lock()
         self._link: Link | None = None
 
@@ -167,7 +167,7 @@ class Connection:
         if self._link is not None:
             self._link.close()
 
-    def _submit(self, samples: Sequence[Sample], part: GroupPart | None, caller: str) -> Future[list[Reward]]:
+    def _submit(self, samples: Sequence[Sample], part: GroupPart | None, caller: str | None) -> Future[list[Reward]]:
         link = self.link()
         return link.call("submit", samples if isinstance(link, Host) else picklable(samples), part, caller)
 

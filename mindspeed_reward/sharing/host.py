@@ -1,9 +1,7 @@
 """The side of a shared pipeline that holds the scorers."""
 
 import asyncio
-import logging
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -15,20 +13,16 @@ from mindspeed_reward.sample import Sample
 from mindspeed_reward.sharing.gathering import Gathering, GroupPart
 from mindspeed_reward.types import Reward
 
-logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
-# With `sleep_between_steps`, callers that never say where a step ends have ended it after a pause this long.
-IDLE_SECONDS = 2.0
-_UNNAMED = ""
+_EXPIRY_CHECK_SECONDS = 0.25
 
 
 class Host:
     """A pipeline that takes rows from any number of callers and threads.
 
-    A step begins with its first caller, and ends when every caller that joined it has left.
-    With `sleep_between_steps`, the models are awake only in between.
+    Callers that know where a step ends give their names. The step then ends when the last of them has left it, and
+    with `sleep_between_steps` the models are awake only until then. For other callers, `pipeline.steps` decides.
     """
 
     is_lost = False
@@ -36,16 +30,14 @@ class Host:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.config = runner.config
-        self._lock = threading.RLock()
+        self._lock = threading.Lock()
         self._in_step: set[str] = set()
-        self._open_calls = 0
-        self._last_finished = 0.0
         self._closed = threading.Event()
         self._gathering = Gathering(self.submit)
-        threading.Thread(target=self._keep_time, name="reward-timekeeper", daemon=True).start()
+        threading.Thread(target=self._expire_groups, name="reward-group-timeouts", daemon=True).start()
 
     def submit(
-        self, samples: Sequence[Sample], part: GroupPart | None = None, caller: str = _UNNAMED
+        self, samples: Sequence[Sample], part: GroupPart | None = None, caller: str | None = None
     ) -> Future[list[Reward]]:
         """Start scoring, after waiting for room. Cancelling the future cancels the work.
 
@@ -53,16 +45,14 @@ class Host:
         """
         if part is not None:
             return self._gathering.add(samples, part)
-        with self._lock:
-            self._open_calls += 1
-        call: Future[list[Reward]] = Future()
         try:
-            self.begin_step(caller)
-            call = self.runner.start(samples)
+            if caller is not None:
+                self.begin_step(caller)
+            return self.runner.start(samples)
         except Exception as error:
-            call.set_exception(error)
-        call.add_done_callback(self._note_finished)
-        return call
+            failed: Future[list[Reward]] = Future()
+            failed.set_exception(error)
+            return failed
 
     def begin_step(self, caller: str) -> None:
         with self._lock:
@@ -75,7 +65,7 @@ class Host:
             is_last = self._in_step == {caller}
             self._in_step.discard(caller)
             if is_last:
-                self.runner.end_submitted_step()
+                self.runner.end_step()
                 if self.config.sleep_between_steps:
                     self.runner.sleep()
 
@@ -96,21 +86,9 @@ class Host:
         self._gathering.close()
         self.runner.close()
 
-    def _note_finished(self, _: object) -> None:
-        with self._lock:
-            self._open_calls -= 1
-            self._last_finished = time.monotonic()
-
-    def _keep_time(self) -> None:
-        while not self._closed.wait(IDLE_SECONDS / 8):
+    def _expire_groups(self) -> None:
+        while not self._closed.wait(_EXPIRY_CHECK_SECONDS):
             self._gathering.expire()
-            with self._lock:
-                is_idle = not self._open_calls and time.monotonic() - self._last_finished > IDLE_SECONDS
-                if is_idle and self.config.sleep_between_steps:
-                    try:
-                        self.end_step(_UNNAMED)
-                    except Exception as error:
-                        logger.warning("The scorers could not give back their memory: %s", error)
 
 
 class HostProcess:

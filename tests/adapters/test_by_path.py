@@ -1,15 +1,11 @@
 """The adapters that a trainer loads from a file, loaded as each trainer does."""
 
-import asyncio
 import importlib.util
 import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from functools import cache
-from itertools import chain
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,38 +14,9 @@ from hypothesis import strategies as st
 
 from mindspeed_reward.adapters import connecting
 from mindspeed_reward.adapters.openrlhf_rows import samples_from_queries
-from mindspeed_reward.errors import ConfigError, InputError, RankError, RowError
-from mindspeed_reward.sample import Sample
-from mindspeed_reward.sharing import Host
-from mindspeed_reward.types import Score
-from tests.adapters.senders import Base, beside_stand_ins
-from tests.chat_templates import ids_of, tokenizer_for
-from tests.scorers.held import HeldScorer, runner_of
-from tests.scorers.scoring import eventually
+from mindspeed_reward.errors import ConfigError, InputError, RowError
 
-REWARDS = """
-def exact(prompt, response, answer, **columns):
-    if response == "fail":
-        raise ValueError("cannot check this")
-    return None if response == "skip" else {"score": float(response == answer), f"saw_{response}": prompt}
-"""
-
-
-@pytest.fixture(autouse=True)
-def configure(tmp_path, monkeypatch):
-    def write(**settings):
-        scorers = {
-            "exact": {"type": "python", "function": "exact.py:exact", "run_in": "threads", "weight": 2},
-            "chinese": {"type": "language_ratio", "when": {"data_source": ["zh"]}},
-        }
-        (tmp_path / "rewards.yaml").write_text(json.dumps({"scorers": scorers, **settings}))
-
-    (tmp_path / "exact.py").write_text(REWARDS)
-    monkeypatch.setenv("MINDSPEED_REWARD_CONFIG", str(tmp_path / "rewards.yaml"))
-    write()
-    yield write
-    while connecting._connections:
-        connecting._connections.popitem()[1].close()
+pytestmark = pytest.mark.usefixtures("configure")
 
 
 @cache
@@ -163,68 +130,21 @@ print("torch" in sys.modules, "ray" in sys.modules)
     assert output.splitlines() == ["[2.0, 0.0, None]", "False False"]
 
 
-def held_stream(**settings):
-    scorer = HeldScorer()
-    return scorer, Host(runner_of(scorer, settings))
-
-
-def test_a_pause_between_rows_puts_the_scorers_to_sleep(monkeypatch):
-    monkeypatch.setattr("mindspeed_reward.sharing.host.IDLE_SECONDS", 0.05)
-    scorer, rows = held_stream(sleep_between_steps=True)
-    call = rows.submit([Sample(0, prompt="p", response="r")])
-    assert not eventually(lambda: scorer.events[-2:] == ["score", "sleep"], 0.3)
-    scorer.future(0).set_result(Score(1.0))
-    assert call.result(10)[0].reward == 1
-    assert eventually(lambda: scorer.events[-2:] == ["score", "sleep"])
-    rows.close()
-
-
-def test_a_broken_scorer_fails_the_call():
-    scorer, rows = held_stream()
-    call = rows.submit([Sample(0, prompt="p", response="r")])
-    scorer.future(0).set_exception(RankError("rank 0 died"))
-    assert isinstance(call.exception(10), RankError)
-    rows.close()
-
-
-def test_verls_text_of_several_turns_is_read_only_where_its_count_of_turns_agrees(configure):
-    configure(scorers={"acc": {"type": "length", "target": 10, "unit": "characters", "weight": 2}})
-    text, score = "ab\nuser\n<tool_response>\nlong result\n</tool_response>\nassistant\ncd", load("verl").compute_score
-    answer = score("sums", text, "2", {"num_turns": 4})
-    assert (answer["score"], answer["acc"]) == (1, 0.5)
-    assert score("sums", text, "2", {"num_turns": 2})["score"] == 0  # the policy wrote all of it
-    llamas = "abipython\n\nresultassistant\n\ncd"
-    unread = [(text, {}), (text, {"num_turns": 6}), ("ab\nipython\nresult", {"num_turns": 4})]
-    for solution, extra_info in (*unread, (llamas, {"num_turns": 4}), (llamas, {})):
-        with pytest.raises(InputError, match="PromptRewardManager"):
-            score("sums", solution, "2", extra_info)
-
-    async def run_single(data_item, solution):
-        """As verl's `dapo` manager, which has the count and does not pass it."""
-        return await load("verl").acompute_score("sums", solution, "2", {})
-
-    rollout = SimpleNamespace(non_tensor_batch={"__num_turns__": 4})
-    assert asyncio.run(run_single(rollout, text))["score"] == 1
-    with pytest.raises(InputError, match="PromptRewardManager"):
-        asyncio.run(run_single(rollout, "a call, its result and an answer, in a template that leaves no trace"))
-
-
-def test_a_result_inside_an_ms_swift_turn_is_not_the_policys(configure):
-    configure(scorers={"right": {"type": "math"}, "brief": {"type": "length", "target": 100, "unit": "characters"}})
-    with beside_stand_ins("swift", {"swift": {}, "swift.rewards": {"ORM": Base, "orms": {}}}) as swift:
-        reward = swift.MindSpeedReward()
-    reward._tokenizer = tokenizer = tokenizer_for("qwen2_5")
-
-    def compute_rewards_per_func(*stretches):
-        """As ms-swift's, which has the masks and does not pass them. Every second stretch is the scheduler's."""
-        ids = [ids_of(tokenizer, stretch) for stretch in stretches]
-        mask = [1 - place % 2 for place, stretch in enumerate(ids) for _ in stretch]
-        samples = [SimpleNamespace(response_loss_mask=[mask])]
-        chat = [{"role": "user", "content": "6 x 7?"}, {"role": "assistant", "content": "".join(stretches)}]
-        columns = {"messages": [chat], "solution": ["42"], "response_token_ids": [[list(chain(*ids))]]}
-        return reward([chat[-1]["content"] for _ in samples], **columns)[0]
-
-    with closing(reward._connection):
-        assert compute_rewards_per_func("Ask.", " Answer: 42", "Hmm.") == pytest.approx(len("Ask.\nHmm.") / 100)
-        assert compute_rewards_per_func("Ask.", " Answer: 41", "42") == pytest.approx(1 + len("Ask.\n42") / 100)
-        assert compute_rewards_per_func("42", "\n") == pytest.approx(1.03)
+@pytest.mark.parametrize(
+    ("placeholder", "expanded"),
+    [
+        ("<|vision_start|><|image_pad|><|vision_end|>", "<|vision_start|>" + "<|image_pad|>" * 9 + "<|vision_end|>"),
+        ("<start_of_image>", "\n\n<start_of_image>" + "<image_soft_token>" * 9 + "<end_of_image>\n\n"),
+        ("<image>", "<fake_token_around_image><global-img>" + "<image>" * 9 + "<fake_token_around_image>"),
+        ("[IMG]", "[IMG][IMG][IMG_BREAK][IMG][IMG][IMG_END]"),
+    ],
+)
+def test_openrlhf_rows_with_images_are_scored_though_their_tokens_were_expanded(placeholder, expanded):
+    prompt = "<|im_start|>user\n{0} and {0}How many?<|im_end|>\n<|im_start|>assistant\n"
+    queries = [prompt.format(expanded) + ending for ending in ("2<|im_end|>", "3")]
+    prompts = [prompt.format(placeholder)] * 2
+    assert load("openrlhf").reward_func(queries, prompts, ["2", "2"])["rewards"] == [2, 0]
+    samples = samples_from_queries(queries, prompts, None, {})
+    assert [sample.finish_reason for sample in samples] == ["stop", "length"]
+    # A model must not score a row whose image it cannot see.
+    assert all(sample.templated is None and "image" in sample.context_error for sample in samples)

@@ -1,90 +1,116 @@
-"""One rollout gets one reward, whoever sends it."""
+"""One rollout gets one reward, whoever sends it and whichever family wrote it."""
 
 import json
-from contextlib import closing, contextmanager
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 from fastapi.testclient import TestClient
 
 from mindspeed_reward import Pipeline
-from mindspeed_reward.adapters import connecting, trl_reward
+from mindspeed_reward.adapters import connecting
 from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.server.admission import Backlog
 from mindspeed_reward.server.app import Service
 from mindspeed_reward.sharing import Host
 from tests.adapters import senders
-from tests.adapters.senders import CASES, FAMILY
-from tests.chat_templates import ids_of, tokenizer_for
+from tests.adapters.senders import PROMPT, STORIES, case_of
+from tests.chat_templates import FAMILIES, ids_of, policy_tokenizer, rendered
 from tests.tiny_models import reference_scores, save_tiny_model
 
 SENDERS = {name.removeprefix("by_"): send for name, send in vars(senders).items() if name.startswith("by_")}
+# The reward model has this family's template, whichever the policy has.
+MODELS_FAMILY = "qwen3"
+# /classify has no gold answer, so every sender gets it from here.
 RULES = """
-def right(response, answer, **columns):
-    return float((response if isinstance(response, str) else response[-1]["content"]).endswith(answer))
+from dataclasses import replace
+from mindspeed_reward import Score, Scorer
+
+class Seen(Scorer):
+    def score(self, sample):
+        said = sample.final_answer
+        return Score(
+            float(not said.cut_off and "{42}" in said.text),
+            extras={
+                "roles": [turn["role"] for turn in sample.response_messages],
+                "calls": [call.name for call in sample.tool_calls],
+                "finish_reason": sample.finish_reason,
+            },
+        )
 """
 
 
-def has_no_turns(sender, case):
-    """/classify has no gold answer, and OpenRLHF's reward call is for one turn. Only the model is compared there."""
-    return sender.startswith("classify") or (case == "tools" and sender in ("openrlhf", "get_reward"))
+class Watched(Host):
+    """A host that keeps the last reward, and that its callers cannot close."""
 
+    last = None
 
-def save_configs(folder):
-    model = save_tiny_model(folder / "model")
-    tokenizer_for(FAMILY).save_pretrained(model)
-    (folder / "rules.py").write_text(RULES)
-    helpful = {"helpful": {"type": "model", "model": str(model)}}
-    rules = {
-        "brief": {"type": "length", "target": 100, "unit": "characters"},
-        "right": {"type": "python", "function": "rules.py:right", "run_in": "threads"},
-    }
-    for name, scorers in (("all", helpful | rules), ("model", helpful)):
-        (folder / f"{name}.yaml").write_text(json.dumps({"scorers": scorers}))
-    return model
-
-
-@contextmanager
-def opened(path, model):
-    with (
-        Pipeline(path) as pipeline,
-        closing(Host(Runner(load_config(path)))) as rows,
-        closing(Service(Backlog(1, 100), None)) as service,
-        closing(trl_reward(path)) as trl,
-        TestClient(service.app()) as client,
-    ):
-        service.stream = rows
-        yield SimpleNamespace(
-            path=path,
-            model=model,
-            rows=rows,
-            trl=trl,
-            post=lambda route, body: client.post(route, json=body).raise_for_status().json(),
-            wanted={name: pipeline.score([case.row])[0] for name, case in CASES.items()},
-        )
+    def submit(self, *arguments):
+        call = super().submit(*arguments)
+        self.last = call.result(120)[0]
+        return call
 
 
 @pytest.fixture(scope="module")
-def places(tmp_path_factory):
-    model = save_configs(folder := tmp_path_factory.mktemp("one_reward"))
-    with opened(folder / "all.yaml", model) as everything, opened(folder / "model.yaml", model) as model_alone:
-        yield everything, model_alone
+def model(tmp_path_factory):
+    folder = save_tiny_model(tmp_path_factory.mktemp("reward_model"))
+    policy_tokenizer(MODELS_FAMILY).save_pretrained(folder)
+    return folder
 
 
-def test_score_itself_gives_the_rewards_computed_by_hand(places):
-    place = places[0]
-    tokens = [ids_of(tokenizer_for(FAMILY), case.whole_text) for case in CASES.values()]
-    lengths = [len("It is 42"), len("Let me see, six ti"), len('Looking.\n{"q": "six"}\nSo 42')]
-    by_hand = reference_scores(place.model, tokens)[:, 0] + [length / 100 for length in lengths] + [1, 0, 1]
-    assert [reward.reward for reward in place.wanted.values()] == pytest.approx(by_hand.tolist(), abs=1e-4)
+@pytest.fixture(scope="module", params=FAMILIES)
+def place(request, model, tmp_path_factory):
+    """One family's pipeline, which every sender reaches. tests/sharing has the real transports."""
+    folder = tmp_path_factory.mktemp(request.param)
+    policy_tokenizer(request.param).save_pretrained(folder / "policy")
+    (folder / "rules.py").write_text(RULES)
+    scorers = {
+        "helpful": {"type": "model", "model": str(model)},
+        "brief": {"type": "length", "target": 100, "unit": "characters"},
+        "right": {"type": "rules.py:Seen"},
+    }
+    (path := folder / "rewards.yaml").write_text(json.dumps({"scorers": scorers, "policy": "policy"}))
+    with Pipeline({"scorers": scorers | {"right": {"type": f"{folder}/rules.py:Seen"}}}) as pipeline:
+        wanted = dict(zip(STORIES, pipeline.score(case_of(request.param, story).row for story in STORIES), strict=True))
+    with (
+        closing(Watched(Runner(load_config(path)))) as host,
+        closing(Service(Backlog(1, 100), None)) as service,
+        TestClient(service.app()) as client,
+    ):
+        service.stream = host
+
+        def post(route, body):
+            answer = client.post(route, json=body)
+            assert answer.status_code == 200, answer.text
+            return answer.json()
+
+        yield SimpleNamespace(
+            family=request.param, path=path, policy=folder / "policy", model=model, host=host, post=post, wanted=wanted
+        )
 
 
-@pytest.mark.parametrize("case", CASES)
+def test_score_itself_gives_the_rewards_computed_by_hand(place):
+    tokenizer = policy_tokenizer(MODELS_FAMILY)
+    for story, (turns, tools, right) in STORIES.items():
+        assert place.wanted[story].scores["right"] == right
+        if story != "cut off":
+            (helpful,) = reference_scores(
+                place.model, [ids_of(tokenizer, rendered(tokenizer, PROMPT + turns, tools=tools))]
+            )
+            assert place.wanted[story].scores["helpful"] == pytest.approx(helpful[0], abs=1e-4)
+
+
 @pytest.mark.parametrize("sender", SENDERS)
-def test_every_adapter_and_route_gives_the_reward_of_score(places, monkeypatch, sender, case):
-    place = places[has_no_turns(sender, case)]
+def test_every_sender_gets_the_reward_of_score(place, monkeypatch, sender):
     monkeypatch.setenv("MINDSPEED_REWARD_CONFIG", str(place.path))
     monkeypatch.setattr(connecting, "_connections", {})
-    monkeypatch.setattr(connecting, "connect", lambda *_: place.rows)  # test_sharing.py has the real ones
-    assert SENDERS[sender](CASES[case], place) == pytest.approx(place.wanted[case].reward, abs=1e-4)
+    monkeypatch.setattr("mindspeed_reward.sharing.connection._open_host", lambda *_: place.host)
+    monkeypatch.setattr("mindspeed_reward.sharing.connection.needs_sharing", lambda *_: False)
+    for story, wanted in place.wanted.items():
+        case = case_of(place.family, story)
+        number = SENDERS[sender](case, place)
+        reward = place.host.last
+        assert number == pytest.approx(reward.reward, abs=1e-6)
+        assert reward.scores == pytest.approx(wanted.scores, abs=1e-4), story
+        assert reward.extras["right"] == wanted.extras["right"] | {"finish_reason": case.finish_reason}, story

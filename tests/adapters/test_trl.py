@@ -1,19 +1,23 @@
+import copy
 import json
 import os
 import pickle
 import subprocess
 import sys
+from contextlib import closing
+from itertools import chain
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 
 from mindspeed_reward.adapters import trl_reward
-from mindspeed_reward.errors import RowError
+from mindspeed_reward.errors import ConfigError, InputError, RowError
 from mindspeed_reward.pipeline.record import read_record
 from mindspeed_reward.runtime.ports import reserve_port
-from tests.adapters.test_one_reward import save_configs
-from tests.adapters.test_sharing import SCORER
-from tests.chat_templates import ids_of, rendered, tokenizer_for
+from tests.adapters.senders import PROMPT, STORIES, Trainer, case_of
+from tests.chat_templates import ids_of, policy_tokenizer, rendered, tokenizer_for
+from tests.sharing.share import SCORER
 from tests.tiny_models import chat_tokens, reference_scores, save_tiny_model
 
 
@@ -116,6 +120,81 @@ def test_grpo_trainer_logs_the_rewards_that_we_compute_independently(tmp_path, m
     assert [len(step) for step in recorded] == [6, 6, 4, 2]
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
+def test_grpo_trainer_pays_only_the_right_rollout_and_not_a_box_in_the_thinking(tmp_path, monkeypatch, family):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    rollouts = [case_of(family, story).played.response_ids for story in ("cut off", "wrong", "right")]
+
+    class Scripted(GRPOTrainer):
+        def _generate_single_turn(self, *given, **options):
+            return rollouts, None, None
+
+    reward = trl_reward({"scorers": {"right": {"type": "math"}}, "record": tmp_path / "record"})
+    settings = GRPOConfig(
+        output_dir=tmp_path / "out",
+        per_device_train_batch_size=3,
+        num_generations=3,
+        max_completion_length=len(rollouts[0]),
+        max_steps=1,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        report_to="none",
+        save_strategy="no",
+    )
+    questions = Dataset.from_dict({"prompt": [PROMPT], "answer": ["42"]})
+    policy = str(save_tiny_model(tmp_path / "policy", causal=True))
+    trainer = Scripted(policy, reward, settings, questions, processing_class=copy.deepcopy(policy_tokenizer(family)))
+    trainer.train()
+    reward.close()
+    assert list(trainer._logs["rewards"]["mindspeed_reward"]) == [0, 0, 1]
+    assert [row.sample.finish_reason for row in read_record(tmp_path / "record")] == ["length", "stop", "stop"]
+
+
+def test_a_trainer_that_cannot_be_reached_is_an_error_and_not_a_guess():
+    case, reward = case_of("gpt_oss", "wrong"), trl_reward({"scorers": {"short": {"type": "repetition"}}})
+    batch = {"prompts": [PROMPT], "completions": [case.bare_text], "completion_ids": [case.played.response_ids]}
+    with pytest.raises(ConfigError, match="Set `policy`"):
+        reward(**batch, trainer_state=SimpleNamespace(global_step=0))
+    trainer = Trainer(case)
+    trainer.rollout_func = print
+    with pytest.raises(InputError, match="which tokens `rollout_func` masked"):
+        reward(**batch, log_metric=trainer.log_metric)
+
+
+def test_what_a_rollout_func_masks_is_not_the_policys():
+    trainer = Trainer(case_of("qwen3", "right"))
+    trainer.rollout_func = print
+    reward = trl_reward({"scorers": {"brief": {"type": "length", "target": 100, "unit": "characters"}}})
+
+    def _generate_and_score_completions(tool_mask_list):
+        ids = ids_of(trainer.processing_class, "ab 42 cd")
+        return reward([PROMPT], ["ab 42 cd"], completion_ids=[ids], log_metric=trainer.log_metric)
+
+    assert _generate_and_score_completions([[1, 1, 0, 0, 0, 0, 1, 1]]) == [pytest.approx(len("ab\ncd") / 100)]
+    assert _generate_and_score_completions(None) == [pytest.approx(len("ab 42 cd") / 100)]
+
+
+def test_the_async_trainers_helper_reads_tokens_with_the_tokenizer_that_it_was_sent_with():
+    """There, `completion_ids` are the policy's turns alone."""
+    scorers = {"right": {"type": "math"}, "tokens": {"type": "length", "target": 1000, "unit": "tokens"}}
+    cases = [case_of("gpt_oss", story) for story in STORIES]
+    trainer = Trainer(cases[0])
+    trainer.eos_token_ids = ids_of(cases[0].tokenizer, "<|return|><|call|>")
+    with closing(trl_reward({"scorers": scorers})) as original:
+        sent = pickle.dumps(original)
+    del trainer
+    ids = [list(chain(*case.turn_ids)) for case in cases]
+    with closing(pickle.loads(sent)) as reward:
+        numbers = reward([PROMPT] * 4, [case.turns for case in cases], completion_ids=ids, answer=["42"] * 4)
+    assert numbers == pytest.approx(
+        [story[2] + len(own) / 1000 for story, own in zip(STORIES.values(), ids, strict=True)]
+    )
+
+
 def test_length_counts_the_completions_tokens():
     reward = trl_reward({"scorers": {"short": {"type": "length", "target": 4, "unit": "tokens"}}})
     assert reward(prompts=["p", "p"], completions=["a", "b"], completion_ids=[[1], [1, 2, 3]]) == [0.25, 0.75]
@@ -126,8 +205,8 @@ def test_length_counts_the_completions_tokens():
 def test_two_processes_with_tools_and_a_group_split_between_them(tmp_path):
     from transformers.utils import get_json_schema
 
-    judge = save_configs(tmp_path)
     tokenizer = tokenizer_for("qwen2_5")
+    tokenizer.save_pretrained(judge := save_tiny_model(tmp_path / "model"))
     tokenizer.save_pretrained(save_tiny_model(tmp_path / "policy", causal=True))
     (tmp_path / "share.py").write_text(SCORER)
     scorers = {"share": {"type": "share.py:Share"}, "tokens": {"type": "length", "target": 1000, "unit": "tokens"}}

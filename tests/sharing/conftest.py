@@ -1,0 +1,1 @@
+from tests.sharing.share import config, no_ray  # noqa: F401
