@@ -33,7 +33,7 @@ def test_tables(tmp_path, name, separator):
     with write(tmp_path / name).open(encoding="utf-8", newline="") as file:
         header, first, second = csv.reader(file, delimiter=separator)
     assert " ".join(header) == "id index group status reward advantage scores.a scores.b errors extras group_key"
-    assert first[1:] == ["0", "7", "ok", "-1.25", "0.5", "-1.25", "", "{}", '{"a": {"x": 1}}']
+    assert first[1:] == ["0", "7", "ok", "-1.25", "0.5", "-1.25", "", "{}", '{"a": {"x": 1}}', ""]
     assert second[:9] == ["1", "1", "", "failed", "", "", "", "2.0", '{"a": "broke"}']
 
 
