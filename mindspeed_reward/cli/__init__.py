@@ -60,7 +60,7 @@ def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _name in ("score", "fit", "eval", "audit", "serve", "launch", "doctor", "bench"):
+for _name in ("score", "explain", "eval", "audit", "select", "fit", "serve", "launch", "doctor", "bench"):
     _module = import_module(f"{__name__}.{_name}")
     app.command(_name, context_settings=getattr(_module, "CONTEXT", None))(_with_exit_statuses(_module.command))
 

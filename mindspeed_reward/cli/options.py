@@ -43,6 +43,9 @@ Inputs = Annotated[
         metavar="INPUT...", help="Files or folders of JSON Lines, JSON, CSV, TSV or Parquet; - is standard input."
     ),
 ]
+InputsOrRecord = Annotated[
+    list[str], typer.Argument(metavar="INPUT...", help="Files or folders of rows, as for score; or a `record` folder.")
+]
 Config = Annotated[
     Path | None, typer.Option("--config", "-c", metavar="FILE", help="A YAML file that lists the scorers.")
 ]

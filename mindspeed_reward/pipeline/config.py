@@ -43,6 +43,10 @@ class PipelineConfig(Settings):
     # When this many responses are unfinished, the next call waits.
     max_pending: int = Field(default=16384, ge=1)
 
+    def without_record(self) -> "PipelineConfig":
+        """For a trial of the config, which is no step of the run that it records."""
+        return self.model_copy(update={"record": None})
+
     def scorer_classes(self) -> dict[str, type[Scorer]]:
         return {name: scorer_class(settings) for name, settings in self.scorers.items()}
 

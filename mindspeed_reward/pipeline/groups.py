@@ -100,24 +100,26 @@ def _finish(config: PipelineConfig, rewards: list[Reward]) -> None:
     for name, settings in config.scorers.items():
         if settings.only_if is not None:
             _fill_worst(config, name, rewards)
-    if names := [name for name, settings in config.scorers.items() if settings.normalize]:
-        _normalize(config, names, rewards)
+    if any(settings.normalize for settings in config.scorers.values()):
+        for reward, normalized in zip(rewards, normalized_scores(config, rewards), strict=True):
+            total_up(config, reward, normalized)
     scored = [reward for reward in rewards if reward.reward is not None]
     for reward, advantage in zip(scored, advantages([reward.reward or 0.0 for reward in scored]), strict=True):
         reward.advantage = advantage
 
 
-def _normalize(config: PipelineConfig, names: list[str], rewards: list[Reward]) -> None:
+def normalized_scores(config: PipelineConfig, rewards: Sequence[Reward]) -> list[dict[str, float]]:
+    """For each of a group's rows, the advantages that stand for its scores under `normalize: group`."""
     normalized: list[dict[str, float]] = [{} for _ in rewards]
-    for name in names:
+    for name in (name for name, settings in config.scorers.items() if settings.normalize):
         scores = {at: score for at, reward in enumerate(rewards) if (score := reward.scores.get(name)) is not None}
         for at, advantage in zip(scores, advantages(list(scores.values())), strict=True):
             normalized[at][name] = advantage
-    for reward, own in zip(rewards, normalized, strict=True):
-        total_up(config, reward, own)
+    return normalized
 
 
 def advantages(values: Sequence[float]) -> list[float]:
+    """Each value's distance from the mean, in sample standard deviations, as in GRPO."""
     if len(values) < 2:
         return [0.0] * len(values)
     # A power of two changes no digit, and keeps the squares of huge rewards finite.

@@ -136,7 +136,7 @@ class Runner:
         scorer = self.scorers[list(self.config.scorers).index(name)]
         return self._begin(OneScorerBatch(scorer, samples), self._call_before_idle_sleep())
 
-    def start_rows(self, samples: Sequence[Sample], on_row: OnRow) -> Future[list[Reward]]:
+    def start_rows(self, samples: Sequence[Sample], on_row: OnRow | None = None) -> Future[list[Reward]]:
         """For a job that reads the samples and finishes the groups itself. Nothing is recorded."""
         return self._begin(self._batch(samples), Future(), on_row=on_row)
 
@@ -162,9 +162,18 @@ class Runner:
                 self._note([given.sample], [reward])
         return finished
 
+    def begin_step(self) -> None:
+        """For a caller that will call `end_step` or `sleep`. Until then, no pause puts the scorers to sleep."""
+        if self._idle:
+            self._idle.hold(True)
+            self.wake()
+
     def end_step(self) -> None:
         """For a caller that knows where a step ends: rows that `start` and `submit` finish later are a new step."""
         self._steps.end_step()
+        self.routing.warn_of_unseen_columns()
+        if self._idle:
+            self._idle.hold(False)
 
     end_submitted_step = end_step
 
@@ -185,6 +194,8 @@ class Runner:
         """Give back the accelerator's memory. Scoring takes it again."""
         self._check_usable()
         self.end_step()
+        if self._idle:
+            self._idle.note_sleep()
         for scorer in self.scorers:
             scorer.scorer.sleep()
 
@@ -211,7 +222,6 @@ class Runner:
                 for call in list(self._open):
                     settle(call, RewardError("the pipeline was closed before these rows were scored"))
                 self.end_step()
-        self.routing.warn_of_unseen_columns()
 
     def _check_usable(self) -> None:
         if self._closed:

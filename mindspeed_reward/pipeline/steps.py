@@ -73,6 +73,7 @@ class IdleSleep:
         self._sleep = sleep
         self._lock = threading.RLock()
         self._open_calls = 0
+        self._held = False
         # None while asleep.
         self._idle_since: float | None = None
         self._closed = threading.Event()
@@ -87,13 +88,26 @@ class IdleSleep:
             self._open_calls -= 1
             self._idle_since = time.monotonic()
 
+    def hold(self, held: bool) -> None:
+        """While it is held, a pause is no reason to sleep."""
+        with self._lock:
+            self._held = held
+            if self._idle_since is not None:
+                self._idle_since = time.monotonic()
+
+    def note_sleep(self) -> None:
+        with self._lock:
+            self._idle_since = None
+
     def close(self) -> None:
         self._closed.set()
 
     def _watch(self) -> None:
         while not self._closed.wait(IDLE_SECONDS / 8):
             with self._lock:
-                if self._open_calls or self._idle_since is None or time.monotonic() - self._idle_since < IDLE_SECONDS:
+                if self._held or self._open_calls:
+                    continue
+                if self._idle_since is None or time.monotonic() - self._idle_since < IDLE_SECONDS:
                     continue
                 self._idle_since = None
                 try:

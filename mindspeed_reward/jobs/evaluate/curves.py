@@ -2,34 +2,41 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import Any
 
 from mindspeed_reward.jobs.evaluate.labels import column
+from mindspeed_reward.jobs.evaluate.measures import CutOffShare
 from mindspeed_reward.jobs.evaluate.statistics import Moments
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.types import Reward
 
 _MAX_SOURCES = 20
 
-# By step, and then by scorer, where None is the reward.
-_Curve = defaultdict[int, defaultdict[str | None, Moments]]
+
+@dataclass
+class _Step:
+    # By scorer, where None is the reward.
+    moments: defaultdict[str | None, Moments] = field(default_factory=lambda: defaultdict(Moments))
+    cut_off: CutOffShare = field(default_factory=CutOffShare)
 
 
 class Curves:
+    """Takes a run's rows in any order."""
+
     def __init__(self) -> None:
-        # By source, where None is all of them, and by whether the trainer was evaluating.
-        self._curves: defaultdict[tuple[str | None, bool], _Curve] = defaultdict(
-            lambda: defaultdict(lambda: defaultdict(Moments))
-        )
+        # By source, where None is all of them, and by whether the trainer was evaluating. Then by step.
+        self._curves: defaultdict[tuple[str | None, bool], dict[int, _Step]] = defaultdict(lambda: defaultdict(_Step))
         self._sources: set[str] = set()
 
     def add(self, sample: Sample, reward: Reward, length: int, step: int) -> None:
         values = [(None, reward.reward), *reward.scores.items()]
         for source in {None, self._source(sample)}:
-            moments = self._curves[source, bool(sample.evaluating)][step]
+            figures = self._curves[source, bool(sample.evaluating)][step]
+            figures.cut_off.add(sample)
             for name, value in values:
                 if value is not None:
-                    moments[name].merge(Moments(1, value, length))
+                    figures.moments[name].merge(Moments(1, value, length))
 
     def summary(self, scorers: Collection[str]) -> dict[str, Any]:
         def both(source: str | None) -> dict[str, Any]:
@@ -48,15 +55,16 @@ class Curves:
         return source
 
 
-def _steps(curve: _Curve, scorers: Collection[str]) -> list[dict[str, Any]]:
+def _steps(curve: dict[int, _Step], scorers: Collection[str]) -> list[dict[str, Any]]:
     return [
         {
             "step": step,
-            "count": moments[None].count,
-            "reward": moments[None].mean,
-            "length": moments[None].length,
-            "scores": {name: moments[name].mean for name in scorers},
+            "count": figures.moments[None].count,
+            "reward": figures.moments[None].mean,
+            "length": figures.moments[None].length,
+            "cut_off": figures.cut_off.share,
+            "scores": {name: figures.moments[name].mean for name in scorers},
         }
-        for step, moments in sorted(curve.items())
-        if moments[None].count
+        for step, figures in sorted(curve.items())
+        if figures.moments[None].count
     ]

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from mindspeed_reward.errors import InputError
 from mindspeed_reward.jobs.evaluate.cases import Failures, Scored, Top
 from mindspeed_reward.jobs.evaluate.curves import Curves
 from mindspeed_reward.jobs.evaluate.labels import column, correctness, pair_positions
-from mindspeed_reward.jobs.evaluate.measures import BestOfN, PairAccuracy, Spread
+from mindspeed_reward.jobs.evaluate.measures import BestOfN, CutOffShare, PairAccuracy, Spread
 from mindspeed_reward.jobs.evaluate.statistics import auc
 from mindspeed_reward.jobs.evaluate.values import ValueTable
 from mindspeed_reward.pipeline.alarms.watch import RunWatch
@@ -36,6 +36,8 @@ class Series:
 
 
 class Evaluation:
+    """The running figures of one file or record."""
+
     def __init__(self) -> None:
         self.reward = Series(0)
         self.scorers: dict[str, Series] = {}
@@ -49,6 +51,7 @@ class Evaluation:
         self.scatter: list[tuple[int, float, bool | None]] = []
         self.unreadable_labels = 0
         self._statuses: Counter[str] = Counter()
+        self._cut_off = CutOffShare()
         self._groups = 0
         self._random = random.Random(0)
 
@@ -93,6 +96,7 @@ class Evaluation:
     def _add_row(self, scored: Scored, label: bool | None, length: int, step: int | None) -> None:
         reward = scored[1]
         self._statuses[reward.status] += 1
+        self._cut_off.add(scored[0])
         for name in reward.scores:
             if name not in self.scorers:
                 self.scorers[name] = Series(len(self.scorers) + 1, name)
@@ -138,6 +142,7 @@ class Evaluation:
             "groups": self._groups,
             "failed": self._statuses["failed"],
             "skipped": self._statuses["skipped"],
+            "cut_off": self._cut_off.share,
             "errors": dict(self.failures.counts),
             "reward": self._figures(self.reward),
             "scorers": {name: self._figures(series) for name, series in self.scorers.items()},
@@ -153,6 +158,17 @@ class Evaluation:
 
     def close(self) -> None:
         self.values.close()
+
+
+def headline_figure(summary: Mapping[str, Any]) -> tuple[str, float] | None:
+    """The name and the value of the figure that `--fail-under` tests: pair accuracy, or else best-of-n accuracy."""
+    pairs, correct = summary["reward"]["pairs"], summary["reward"]["correct"]
+    if pairs and pairs["accuracy"] is not None:
+        return "pair accuracy", pairs["accuracy"]
+    if correct:
+        largest = correct["best_of_n"][-1]
+        return f"best-of-{largest['n']} accuracy", largest["accuracy"]
+    return None
 
 
 def _length(sample: Sample) -> int:

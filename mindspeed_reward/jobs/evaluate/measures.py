@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mindspeed_reward.jobs.evaluate.statistics import Level, Moments, auc, best_of, levels, wilson_interval
+from mindspeed_reward.sample import Sample
 
 _SAMPLE_SIZES = (*range(1, 9), *(2**power for power in range(4, 21)))
 _MAX_SUBSETS = 1000
@@ -44,7 +45,26 @@ class Spread:
         }
 
 
+class CutOffShare:
+    """The share of rollouts that were cut off. It is None unless some row has a `finish_reason`."""
+
+    def __init__(self) -> None:
+        self._rows = self._cut_off = 0
+        self._is_known = False
+
+    def add(self, sample: Sample) -> None:
+        self._rows += 1
+        self._cut_off += sample.finish_reason == "length"
+        self._is_known |= sample.finish_reason is not None
+
+    @property
+    def share(self) -> float | None:
+        return self._cut_off / self._rows if self._is_known else None
+
+
 class PairAccuracy:
+    """How often a pair's chosen response is ahead: in all, and by subset."""
+
     def __init__(self) -> None:
         self._all: Counter[str] = Counter()
         self._subsets: defaultdict[str, Counter[str]] = defaultdict(Counter)
@@ -74,7 +94,10 @@ def _accuracy(outcomes: Counter[str]) -> dict[str, Any]:
 
 
 class BestOfN:
-    """A group of fewer than n counts with all its responses, so that every n is over the same groups."""
+    """How often the top response of n is correct.
+
+    A group of fewer than n counts with all its responses, so that every n is over the same groups.
+    """
 
     def __init__(self) -> None:
         self._groups = self._mixed_groups = 0

@@ -4,7 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mindspeed_reward.jobs.evaluate.evaluation import headline_figure
+
 Figures = Mapping[str, Any]
+
+_CHANGES_SHOWN = 5
+_REWARDS_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,8 @@ def headline(summary: Figures) -> str:
     text = f"{summary['responses']:,} responses in {summary['groups']:,} groups"
     if summary["steps"]:
         text += f" over {len(summary['steps']):,} steps"
-    return f"{text}; {summary['failed']:,} failed, {summary['skipped']:,} skipped"
+    text += f"; {summary['failed']:,} failed, {summary['skipped']:,} skipped"
+    return text if summary["cut_off"] is None else f"{text}, {percent(summary['cut_off'])} cut off"
 
 
 def named_series(summary: Figures) -> list[tuple[str, Figures]]:
@@ -86,6 +92,44 @@ def _spread_table(entries: list[tuple[str, Figures]]) -> Table:
     ]
     header = ["", "scored", "mean", "std", "r with length", "r in groups", "all-equal groups"]
     return Table("Spread, and correlation with length", header, rows)
+
+
+def change_line(summary: Figures) -> str:
+    changes = summary["changes"]
+    text = (
+        f"Against the old config, {changes['rows']:,} of {summary['responses']:,} rewards changed, and the order in "
+        f"{changes['groups']:,} of {summary['groups']:,} groups."
+    )
+    if figure := headline_figure(summary):
+        text += f"\nThe {figure[0]} went from {percent(changes['accuracy_before'])} to {percent(figure[1])}."
+    if changes["failed_before"]:
+        text += f"\nUnder the old config, {changes['failed_before']:,} responses failed."
+    return text
+
+
+def change_tables(summary: Figures) -> list[Table]:
+    """Empty unless the summary has `changes`."""
+
+    def result(side: Figures) -> str:
+        return side["status"] if side["reward"] is None else number(side["reward"])
+
+    def listed(rewards: list[float]) -> str:
+        return " ".join(f"{round(reward, 12):.3g}" for reward in rewards[:_REWARDS_SHOWN]) + " …" * (len(rewards) > _REWARDS_SHOWN)
+
+    changes = summary.get("changes", {"largest": [], "reordered": []})
+    rows = [
+        [str(row["id"]), str(row["index"]), result(row["before"]), result(row["after"]), ", ".join(row["scorers"])]
+        for row in changes["largest"][:_CHANGES_SHOWN]
+    ]
+    groups = [
+        [str(group["id"]), listed(group["before"]), listed(group["after"])]
+        for group in changes["reordered"][:_CHANGES_SHOWN]
+    ]
+    every_table = [
+        Table("The largest changes", ["id", "index", "before", "after", "scores that changed"], rows),
+        Table("The first groups in a new order", ["first id", "rewards before", "rewards after"], groups),
+    ]
+    return [table for table in every_table if table.rows]
 
 
 def step_tables(summary: Figures) -> list[Table]:

@@ -13,7 +13,7 @@ from mindspeed_reward.jobs.audit import tables as audit_tables
 from mindspeed_reward.jobs.audit.job import Audit
 from mindspeed_reward.jobs.evaluate.cases import Scored
 from mindspeed_reward.jobs.evaluate.evaluation import Evaluation
-from mindspeed_reward.jobs.evaluate.tables import Figures, headline, number, tables
+from mindspeed_reward.jobs.evaluate.tables import Figures, change_line, change_tables, headline, number, tables
 from mindspeed_reward.jobs.report import charts, plots
 from mindspeed_reward.rows.drafts import whole_file
 
@@ -44,9 +44,9 @@ def write_page(path: Path, evaluation: Evaluation, summary: Figures, title: str)
         "page.html",
         kind="Reward report",
         title=title,
-        headline=headline(summary),
+        headline=f"{headline(summary)}. {change_line(summary)}" if "changes" in summary else headline(summary),
         alarms=summary["alarms"],
-        tables=tables(summary),
+        tables=[*tables(summary), *change_tables(summary)],
         evaluation=evaluation,
         frame=charts,
         step_charts=plots.step_charts(summary),

@@ -31,7 +31,11 @@ def step_charts(summary: Figures) -> list[Chart]:
     """With several sources of data, each has its own line. Evaluation is dashed."""
     sources = summary["sources"] if len(summary["sources"]) > 1 else {"": summary}
     every_step = [step["step"] for key in ("steps", "evaluation_steps") for step in summary[key]]
-    measures = [("Reward", "mean", ["reward"]), ("Response length", "mean characters", ["length"])]
+    measures = [
+        ("Reward", "mean", ["reward"]),
+        ("Response length", "mean characters", ["length"]),
+        ("Cut off", "share of the responses", ["cut_off"]),
+    ]
     charts = []
     for title, unit, keys in (*measures, *((name, "mean", ["scores", name]) for name in summary["scorers"])):
         marks = []

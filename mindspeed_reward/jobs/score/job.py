@@ -23,7 +23,7 @@ from mindspeed_reward.pipeline.groups import finish_group
 from mindspeed_reward.pipeline.reading import samples_in
 from mindspeed_reward.pipeline.record import Recorder
 from mindspeed_reward.pipeline.runner import Runner
-from mindspeed_reward.rows.inputs import Inputs, Location, opened
+from mindspeed_reward.rows.inputs import Inputs
 from mindspeed_reward.rows.limits import MAX_GROUP_RESPONSES
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.types import Reward
@@ -161,13 +161,6 @@ class ScoredFile:
         finished = finish_group(self._config, rewards)
         self.summary.count(finished)
         return finished
-
-
-@contextmanager
-def scored_groups(location: Location, config: PipelineConfig) -> Iterator[Iterator[list[tuple[Sample, Reward]]]]:
-    """Whole groups with their finished rewards, in the order in which they first appear."""
-    with opened(location) as source, scored_file(source, config) as scored:
-        yield scored.groups()
 
 
 @contextmanager

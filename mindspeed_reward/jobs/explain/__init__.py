@@ -1,0 +1,1 @@
+"""`explain`: why one row got its reward."""

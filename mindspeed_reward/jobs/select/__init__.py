@@ -1,0 +1,1 @@
+"""`select`: best-of-n or preference data from scored groups."""
