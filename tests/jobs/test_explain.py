@@ -86,7 +86,9 @@ def test_a_recorded_row_is_explained_at_its_step_and_the_record_is_left_alone():
     with Pipeline.from_config("c.yaml") as rewards:
         for response in ("a", "a b"):
             rewards.score([{"prompt": "p", "response": response}])
-    assert explain("--id", "0", "--step", "2", source="record").stdout.startswith("Row 0, response 0, step 2: reward 0.5")
+    assert explain("--id", "0", "--step", "2", source="record").stdout.startswith(
+        "Row 0, response 0, step 2: reward 0.5"
+    )
     assert "--step picks one" in explain("--id", "0", source="record").stderr
     assert len(list(Path("record").iterdir())) == 2
 

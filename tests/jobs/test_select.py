@@ -54,7 +54,9 @@ def test_a_pair_shares_its_prompt():
 
 
 def test_a_record_needs_no_config_and_can_be_scored_again():
-    with Pipeline.from_config({"scorers": {"few": {"type": "length", "target": 9, "weight": -1}}, "record": "r"}) as run:
+    with Pipeline.from_config(
+        {"scorers": {"few": {"type": "length", "target": 9, "weight": -1}}, "record": "r"}
+    ) as run:
         run.score(ROWS[:1])
         run.score(ROWS[:1])
     assert [row["completion"] for row in read_lines(select("r", "--keep", "best").stdout)] == ["a"] * 2

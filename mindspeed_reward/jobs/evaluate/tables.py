@@ -114,7 +114,9 @@ def change_tables(summary: Figures) -> list[Table]:
         return side["status"] if side["reward"] is None else number(side["reward"])
 
     def listed(rewards: list[float]) -> str:
-        return " ".join(f"{round(reward, 12):.3g}" for reward in rewards[:_REWARDS_SHOWN]) + " …" * (len(rewards) > _REWARDS_SHOWN)
+        return " ".join(f"{round(reward, 12):.3g}" for reward in rewards[:_REWARDS_SHOWN]) + " …" * (
+            len(rewards) > _REWARDS_SHOWN
+        )
 
     changes = summary.get("changes", {"largest": [], "reordered": []})
     rows = [

@@ -72,7 +72,9 @@ VALUES = st.none() | st.integers(0, 3)
 def test_the_counts_are_those_of_comparing_every_pair(table):
     def rewards(side):
         statuses = ("failed" if row[side] is None else "ok" for row in table)
-        return [Reward(0, 0, None, status, row[side], group_key=row[0]) for status, row in zip(statuses, table, strict=True)]
+        return [
+            Reward(0, 0, None, status, row[side], group_key=row[0]) for status, row in zip(statuses, table, strict=True)
+        ]
 
     pairs = combinations([row for row in table if None not in row], 2)
     moved = {a[0] for a, b in pairs if a[0] == b[0] and (a[1] > b[1], a[1] < b[1]) != (a[2] > b[2], a[2] < b[2])}
