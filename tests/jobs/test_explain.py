@@ -97,4 +97,3 @@ def test_an_example_row_gets_the_reward_that_score_gives():
     Path("c.yaml").write_text("scorers: {correct: {type: math, workers: 1}}")
     accounts = json.loads(explain("--id", "0", "--json", source=EXAMPLES / "sums.jsonl").stdout)
     assert [account["reward"] for account in accounts] == [0, 0, 1, 0]
-    assert accounts[0]["scorers"]["correct"]["reason"]

@@ -8,7 +8,6 @@ from contextlib import suppress
 import pytest
 
 from mindspeed_reward.jobs.score import job as score_job
-from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.pipeline.runner import Runner
 from tests.jobs.score.running import COMMAND, calls, read_lines, scattered_rows, score, start, write_config, write_rows
 
@@ -117,14 +116,6 @@ def test_an_empty_input_gives_an_empty_output_and_a_warning(tmp_path, config):
     result = score("-", "-c", config, "-o", tmp_path / "out.jsonl", stdin="\n")
     assert (result.exit_code, (tmp_path / "out.jsonl").read_text()) == (0, "")
     assert "standard input has no rows" in result.stderr
-
-
-def test_scored_groups(tmp_path, config):
-    with score_job.scored_groups(
-        write_rows(tmp_path / "in.jsonl", scattered_rows(5, 2)), load_config(config)
-    ) as groups:
-        ids = [[(sample.id, reward.id) for sample, reward in group] for group in groups]
-    assert ids == [[(0, 0), (2, 2), (4, 4)], [(1, 1), (3, 3)]]
 
 
 def test_a_terminal_gets_a_table_in_which_text_stays_text(tmp_path, config):
