@@ -1,4 +1,4 @@
-"""`score` on simulated replicas, behind the real reader, tokenizer, dealer and scheduler. Ray is left out.
+"""`score` on simulated replicas, behind the real reader, tokenizer, dispatcher and scheduler. Ray is left out.
 
 python -m benchmarks.cluster [--slow 3]       replicas that sleep for the cost model's time: how busy they are kept
 python -m benchmarks.cluster --text ROWS      replicas that take no time: the most text that the driver can feed
@@ -28,7 +28,7 @@ from mindspeed_reward.engine.devices import open_device
 from mindspeed_reward.engine.devices.npu import NpuDevice
 from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Request, Task
 from mindspeed_reward.engine.launch import opening
-from mindspeed_reward.engine.launch.dealing import Dealer, Replica
+from mindspeed_reward.engine.launch.dispatcher import Replica, ReplicaDispatcher
 from mindspeed_reward.engine.networks.base import Network, Step
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.scheduler import Scheduler
@@ -76,7 +76,7 @@ class InstantReplica:
         return INFO
 
     def call(self, method: str, requests: Sequence[Request]) -> EngineResult:
-        return EngineResult(np.array([request.tokens[-1:] for request in requests], np.float32), 0)
+        return EngineResult([request.tokens[-1:].astype(np.float32) for request in requests], 0)
 
     def kill(self) -> None:
         pass
@@ -134,7 +134,7 @@ def score(rows: Path, model: Path, replicas: Sequence[Replica]) -> tuple[float, 
     """The seconds from reading the first row for the replicas to saving the last, the metrics, and the rewards."""
     layout, seconds, score_the_rest = Layout(dp=len(replicas)), [], ScoredFile._score_the_rest
     config = PipelineConfig(scorers={"model": {"type": "model", "model": str(model), "parallel": {"dp": layout.dp}}})
-    dealer = Dealer(replicas.__getitem__, None, layout, "npu", SHAPE.key_cost)
+    dispatcher = ReplicaDispatcher(replicas.__getitem__, None, layout, "npu", SHAPE.key_cost)
 
     def timed(*arguments: Any) -> None:
         started = time.perf_counter()
@@ -142,7 +142,7 @@ def score(rows: Path, model: Path, replicas: Sequence[Replica]) -> tuple[float, 
         seconds.append(time.perf_counter() - started)
 
     with (
-        patch.object(opening, "open_engine", return_value=dealer),
+        patch.object(opening, "open_engine", return_value=dispatcher),
         patch.object(ScoredFile, "_score_the_rest", timed),
         opened(rows) as source,
         scored_file(source, config, rows.with_name("rewards.jsonl")) as scored,

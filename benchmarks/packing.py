@@ -14,8 +14,9 @@ from benchmarks.estimates import MODELS
 from mindspeed_reward.engine.devices.npu import NpuDevice
 from mindspeed_reward.engine.packing.micro_batches import plan_micro_batches
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
-from mindspeed_reward.engine.packing.tree import PrefixTree, Tokens
+from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.settings import Layout
+from mindspeed_reward.tokens.ids import Tokens
 
 _GROUP = 16
 # The share of a row that is its group's prompt.

@@ -1,90 +1,117 @@
-"""What a scorer asks of a network, wherever that runs. No torch is imported here."""
+"""What a scorer asks of a network, wherever that runs: tokens in, one array out for each request.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+No torch is imported here.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.packing.tree import Tokens
+from mindspeed_reward.tokens.ids import Image, Tokens
 
 
 class Task(Enum):
-    """What is read from a sequence."""
+    """What a model is loaded for, which decides the reads that it answers."""
 
-    REWARD = "reward"  # the head's outputs
-    FEATURES = "features"  # the hidden state, after the final norm
-    LOG_LIKELIHOOD = "log_likelihood"  # log-probabilities: the response's tokens' summed, or each candidate's
+    REWARD = "reward"  # `Head` gives the reward head's outputs
+    FEATURES = "features"  # `Head` gives the hidden state, after the final norm
+    LOG_LIKELIHOOD = "log_likelihood"  # a language model, which answers `LogProbs` and `Candidates`
 
 
 @dataclass(frozen=True, eq=False)
-class Image:
-    """One picture, as the model's processor prepared it. Rows that show the same picture should share this object."""
+class Head:
+    """Reads the head's outputs: float32 [outputs] at the last token, or [positions, outputs] at the given ones."""
 
-    key: bytes  # a digest of the content: equal keys share their tokens, and others never do
-    tokens: int  # how many of the sequence's image tokens it fills
-    inputs: Mapping[str, NDArray[Any]]  # such as pixel_values
+    positions: Sequence[int] | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LogProbs:
+    """Reads the log-probability of each token from `start` on, given the tokens before it.
+
+    The result is a structured array with one row for each of those T tokens, so row t is about token `start + t`:
+
+    - `array["logprobs"]`, float32 [T]: of the token itself;
+    - `array["top_ids"]`, int32 [T, top_k], and `array["top_logprobs"]`: the likeliest tokens in its place, best first;
+    - `array["asked_logprobs"]`, float32 [T, K]: of `asked_ids` in its place.
+    """
+
+    start: int  # at least 1, as nothing predicts the first token. At the sequence's length, no token is read
+    top_k: int = 0
+    asked_ids: NDArray[np.integer[Any]] | None = None  # [T, K], or [K] to ask the same in every row
+    temperature: float = 1.0  # the logits are divided by it
+    # Whether to add a last row, counted in T, about the token that would follow the sequence. Its `logprobs` is NaN.
+    next_token: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """Reads the log-probability of each of these ids as the token that follows the sequence: float32 [ids]."""
+
+    ids: Sequence[int]
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A sequence, and what to read from it. By default that is the task's outputs at the last token.
-
-    Request(tokens, positions=[17, 40])     # result.reads[i] is [2, outputs]
-    Request(tokens, candidates=[yes, no])   # result.reads[i] is [2, 1]: their log-probabilities as the next token
-    """
+    """A sequence of tokens, and what to read from it."""
 
     tokens: Tokens
-    # For LOG_LIKELIHOOD, from 1 to the length - 1. For an encoder, where the second text of the pair begins.
-    response_start: int | None = None
-    positions: Sequence[int] | None = None  # for REWARD and FEATURES
-    candidates: Sequence[int] | None = None  # for LOG_LIKELIHOOD, in place of `response_start`
+    read: Head | LogProbs | Candidates = Head()
     images: Sequence[Image] = ()  # in order, they fill the places of `EngineInfo.image_token`
-    reusable: int | None = None  # the leading tokens that later calls may share, which are cached; None if unknown
-
-
-def as_requests(sequences: Sequence[Tokens | Request], response_starts: Sequence[int] | None = None) -> list[Request]:
-    requests = [row if isinstance(row, Request) else Request(np.asarray(row, np.int32)) for row in sequences]
-    if response_starts is None:
-        return requests
-    return [replace(row, response_start=start) for row, start in zip(requests, response_starts, strict=True)]
+    reusable: int | None = None  # the leading tokens that later calls may share, which are cached; None for all
+    pair_start: int | None = None  # for an encoder that reads a pair of texts: where the second begins
 
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """What a loaded model takes and gives."""
+
     vocab_size: int
     max_length: int
-    outputs: int
+    outputs: int  # of `Head`
     image_token: int | None = None  # None if the model cannot see
     processor_folder: str | None = None  # where a model that can see has its image processor
 
 
+NO_ARRAY: NDArray[np.float32] = np.empty(0, np.float32)
+
+
 @dataclass(frozen=True)
 class EngineResult:
-    values: NDArray[np.float32]  # [sequences, outputs]; of a sequence with `reads`, the last of them
+    """The answers to one call, in the order of its requests."""
+
+    arrays: list[NDArray[Any]]  # empty for a request that failed
     tokens_computed: int
-    # Sequences that could not be scored, by position, with the cause. Their values are NaN.
+    # Why requests failed, by their index. An output that is not finite is a failure.
     errors: dict[int, str] = field(default_factory=dict)
-    # By position, for sequences that named `positions` or `candidates`: [each of those, outputs].
-    reads: dict[int, NDArray[np.float32]] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, count: int, parts: Iterable[tuple[Sequence[int], "EngineResult"]]) -> "EngineResult":
+        """The result of a call of `count` requests that ran in parts. Each part comes with its requests' indexes."""
+        arrays, computed, errors = [NO_ARRAY] * count, 0, {}
+        for indexes, part in parts:
+            for index, array in zip(indexes, part.arrays, strict=True):
+                arrays[index] = array
+            computed += part.tokens_computed
+            errors |= {indexes[member]: cause for member, cause in part.errors.items()}
+        return cls(arrays, computed, errors)
 
 
 class Engine(Protocol):
-    """Called from one thread at a time."""
+    """A loaded model. It is called from one thread at a time."""
 
     @property
     def info(self) -> EngineInfo: ...
 
-    def run(self, sequences: Sequence[Tokens | Request], response_starts: Sequence[int] | None = None) -> EngineResult:
-        """Score sequences that are not empty, and within `info`'s vocabulary and length.
-
-        `response_starts` is short for each one's `Request.response_start`.
-        """
+    def run(self, requests: Sequence[Request]) -> EngineResult:
+        """Answer requests whose tokens are within `info`'s vocabulary and length. A bad read fails only its request."""
 
     def sleep(self) -> None:
-        """Give back the accelerator's memory. `run` wakes a sleeping engine."""
+        """Give back the accelerator's memory, and empty the caches. `run` wakes a sleeping engine."""
 
     def wake(self) -> None: ...
 
@@ -99,3 +126,13 @@ class Replicated(Protocol):
 
     def run_overlapping(self, requests: Sequence[Request], halfway: Callable[[], object]) -> EngineResult:
         """`run`. Once replicas have taken half its rows, any thread may call `halfway`, to ask for the next."""
+
+
+class TrialInputs(Protocol):
+    """Realistic tokens on which a model is tried as it loads. The caller makes them, as the engine knows no text."""
+
+    def conversation(self, vocab_size: int) -> Tokens | None:
+        """A short question and its answer under the model's template, or None if it cannot be written."""
+
+    def picture(self, image_token: int) -> tuple[Image, list[int]]:
+        """A small picture and its tokens. Raises if the model's processor cannot prepare one."""

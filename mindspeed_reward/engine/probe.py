@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Request, Task
+from mindspeed_reward.engine.interface import Candidates, EngineInfo, EngineResult, Head, Request, Task
 
 Run = Callable[[Sequence[Request]], EngineResult]
 
@@ -26,8 +26,8 @@ def probe_requests(info: EngineInfo, task: Task) -> list[Request]:
     start = tokens(9)
     first, second = np.append(start, tokens(12)), np.append(start, tokens(10))
     rows = [np.append(prompt, tokens(own)) for prompt, own in ((first, 5), (first, 1), (second, 2), (first, 3))]
-    candidates = tokens(_CANDIDATES).tolist() if task is Task.LOG_LIKELIHOOD else None
-    return [Request(row[-info.max_length :], candidates=candidates) for row in rows]
+    read = Candidates(tokens(_CANDIDATES).tolist()) if task is Task.LOG_LIKELIHOOD else Head()
+    return [Request(row[-info.max_length :], read) for row in rows]
 
 
 def disagreement(
@@ -40,10 +40,11 @@ def disagreement(
 ) -> str | None:
     """How the candidate differs from the reference's rows alone, or None. Its last row comes later, from the cache."""
     requests = requests or probe_requests(info, task)
-    expected = _outputs([reference([request]) for request in requests])
-    found = _outputs([candidate(requests[:-1]), candidate(requests[-1:])])
-    if not np.isfinite(expected).all():  # nothing can be compared, and every row will say what is wrong
-        return None
+    alone = [reference([request]) for request in requests]
+    shared = [candidate(requests[:-1]), candidate(requests[-1:])]
+    if causes := [cause for result in alone + shared for cause in result.errors.values()]:
+        return f"it could not be compared with rows run alone ({causes[0]})"
+    expected, found = _outputs(alone), _outputs(shared)
     # A head's few outputs may all lie near 0, and log-probabilities far from it.
     size = max(expected.std() if task is Task.LOG_LIKELIHOOD else np.sqrt(np.square(expected).mean()), 1e-6)
     difference = np.sqrt(np.square(found - expected).mean()) / (max(size, 1) if task is Task.REWARD else size)
@@ -53,6 +54,4 @@ def disagreement(
 
 
 def _outputs(results: list[EngineResult]) -> np.ndarray:
-    return np.concatenate(
-        [result.reads.get(row, values).ravel() for result in results for row, values in enumerate(result.values)]
-    )
+    return np.concatenate([array.ravel() for result in results for array in result.arrays])

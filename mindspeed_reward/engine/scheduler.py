@@ -1,77 +1,86 @@
-"""Decides what a network computes: packs requests, keeps the cache's directory, and goes on when memory runs out.
+"""Decides what a network computes: packs requests, keeps the caches' directories, and goes on when memory runs out.
 
-Each rank of a replica has one, and they all call `run` with the same sequences.
+Each rank of a replica has one, and they all call `run` with the same requests.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.interface import EngineResult, Request, Task, as_requests
-from mindspeed_reward.engine.networks.base import Network, Step, computing_with
+from mindspeed_reward.engine.interface import NO_ARRAY, EngineResult, Request, Task
+from mindspeed_reward.engine.networks.base import Network, Step, cache_bytes, computing_with
 from mindspeed_reward.engine.packing.budget import TokenBudget
 from mindspeed_reward.engine.packing.images import ImageTokens
-from mindspeed_reward.engine.packing.micro_batches import Positions
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
-from mindspeed_reward.engine.packing.tree import PrefixTree, Tokens
+from mindspeed_reward.engine.packing.tree import PrefixTree
+from mindspeed_reward.engine.readings import LogProbsReading, Reading, find_overlaps, start_reading
+from mindspeed_reward.engine.result_cache import ResultCache
 from mindspeed_reward.engine.settings import EngineSettings
+from mindspeed_reward.engine.targets import Indexes, Targets, flat_indexes
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled, raise_if_cancelled
 
 logger = logging.getLogger(__name__)
 
+NOT_FINITE = "the model's output is not a finite number; check its weights, or try float32"
 _SMALLEST_PIECE = 64  # of one row, in tokens
+_RESULT_CACHE_SHARE = 8  # the host keeps results in an eighth as many bytes as the device keeps keys and values
 
 
-@dataclass(frozen=True)
-class _Row:
-    request: Request
-    tokens: Tokens  # as the tree holds them
-    reads: Positions
-    targets: NDArray[np.int64] | None
+class _PlannedStep(NamedTuple):
+    """A step, and by member the reading that it works for and the rows that it fills there."""
+
+    step: Step
+    fills: list[tuple[Reading, Indexes]]
 
 
 class Scheduler:
+    """The engine of one rank. A call runs in rounds: plan micro-batches, run them, and keep what precedes a failure."""
+
     def __init__(self, network: Network, settings: EngineSettings, task: Task) -> None:
+        self.network = network
         self.info = network.info
-        self.network, self._task, self._threads = network, task, settings.threads
+        self._task, self._threads = task, settings.threads
         self._device, self._place = network.device, network.place
         self._budget = TokenBudget(settings.token_budget or network.device.token_budget * network.place.layout.cp)
         self._directory = PrefixCache(network.cache_tokens)
+        self._results = ResultCache(cache_bytes(settings, network.device) // _RESULT_CACHE_SHARE)
         self._image_tokens = ImageTokens(self.info.image_token)
         self._awake = False
 
-    def run(self, sequences: Sequence[Tokens | Request], response_starts: Sequence[int] | None = None) -> EngineResult:
-        requests = as_requests(sequences, response_starts)
-        waiting: dict[int, _Row] = {}
+    def run(self, requests: Sequence[Request]) -> EngineResult:
+        readings: dict[int, Reading] = {}
         errors: dict[int, str] = {}
-        for place, request in enumerate(requests):
+        for index, request in enumerate(requests):
             try:
-                waiting[place] = self._row_of(request)
+                readings[index] = start_reading(request, self._image_tokens.distinguish(request), self._task, self.info)
             except ValueError as error:
-                errors[place] = str(error)
-        self.wake()
-        with computing_with(self._threads), self.network.working(), self._deferring_cancellation() as is_cancelled:
-            outputs, computed = self._run_rows(waiting, errors, is_cancelled)
+                errors[index] = str(error)
+        for reading in self._cacheable(readings.values()):
+            self._results.recall(reading)
 
-        values = np.full((len(requests), self.info.outputs), np.nan, dtype=np.float32)
-        reads = {}
-        for place, found in outputs.items():
-            if requests[place].positions is None and requests[place].candidates is None:
-                values[place] = found.sum(0, dtype=np.float64)
+        computed = self._compute(list(readings.values()))
+
+        arrays = [NO_ARRAY] * len(requests)
+        for index, reading in readings.items():
+            if reading.error is None and reading.is_finite():
+                arrays[index] = reading.result()
             else:
-                values[place], reads[place] = found[-1], found
-        return EngineResult(values, computed, errors, reads)
+                errors[index] = reading.error or NOT_FINITE
+        for reading in self._cacheable(readings[index] for index in readings if index not in errors):
+            self._results.keep(reading)
+        return EngineResult(arrays, computed, errors)
 
     def sleep(self) -> None:
         self._awake = False
         self._directory.clear()
+        self._results.clear()
         self.network.sleep()
         self._device.release_memory()
 
@@ -83,111 +92,138 @@ class Scheduler:
 
     def close(self) -> None:
         self.network = None  # type: ignore[assignment]
+        self._results.clear()
         self._device.release_memory()
 
-    def _row_of(self, request: Request) -> _Row:
-        tokens, targets = self._image_tokens.distinguish(request), None
-        if self._task is not Task.LOG_LIKELIHOOD:
-            if request.candidates is not None:
-                raise ValueError("candidate tokens need a language model")
-            reads = np.array([len(tokens) - 1] if request.positions is None else request.positions, np.int64)
-        elif request.positions is not None or (request.candidates is None) == (request.response_start is None):
-            raise ValueError("a language model reads either a response or candidate tokens")
-        elif request.response_start is not None:
-            targets = np.array(request.tokens[request.response_start :], np.int64)
-            reads = np.arange(request.response_start - 1, len(tokens) - 1)
-        else:
-            targets = np.array(request.candidates, np.int64)
-            reads = np.full(len(targets), len(tokens) - 1)
-        if not len(reads) or reads.min() < 0 or reads.max() >= len(tokens):
-            raise ValueError(f"there is nothing to read, or it lies outside the row's {len(tokens):,} tokens")
-        if targets is not None and (targets.min() < 0 or targets.max() >= self.info.vocab_size):
-            raise ValueError(f"a token to read is outside the model's vocabulary of {self.info.vocab_size:,}")
-        return _Row(request, tokens if self.network.needs_whole_rows else tokens[: reads.max() + 1], reads, targets)
+    def _cacheable(self, readings: Iterable[Reading]) -> list[LogProbsReading]:
+        """Those whose rows depend only on their prefix. Asked ids differ from one request to the next."""
+        return [
+            reading
+            for reading in readings
+            if isinstance(reading, LogProbsReading)
+            and not reading.asks_for_ids
+            and self.network.can_share(reading.tokens)
+        ]
 
-    def _run_rows(
-        self, waiting: dict[int, _Row], errors: dict[int, str], is_cancelled: Callable[[], bool]
-    ) -> tuple[dict[int, NDArray[np.float32]], int]:
-        """Each row's reads, and the tokens computed. A round runs all that waits, and keeps what precedes a failure."""
-        outputs: dict[int, NDArray[np.float32]] = {}
+    def _compute(self, readings: list[Reading]) -> int:
+        """Fill the readings, or give them an error. Returns how many tokens were computed."""
+        self.wake()
         computed, first_budget = 0, self._budget.tokens
-        while self.network.needs_round(bool(waiting)):
-            places, rows = list(waiting), list(waiting.values())
-            try:
-                steps = self._plan(rows, is_cancelled)
-                self.network.run(steps)
-            except BaseException:
-                self._directory.clear()  # it lists entries that were never written
-                raise
-            found, cancelled = self._collect(steps, is_cancelled())
-            for step, values in zip(steps, found, strict=False):
-                computed += len(step.batch.tokens) if step.tokens_computed is None else step.tokens_computed
-                ends = np.cumsum([len(reads) for reads in step.batch.reads])
-                for member, own in zip(step.batch.members, np.split(values, ends[:-1]), strict=True):
-                    if len(own):
-                        outputs[places[member]] = own
-            if len(found) < len(steps):
-                self._directory.clear()
-                self._device.release_memory()
-                failed = steps[len(found)]
-                if cancelled:
-                    errors |= {place: "the call was cancelled" for place in places if place not in outputs}
-                elif failed.is_blameless:
-                    pass
-                elif failed.is_divisible:
-                    self._shrink_budget(len(failed.batch.tokens))
-                else:
-                    self._budget.tokens = first_budget  # it was this row's fault
-                    for member in failed.batch.members:
-                        errors[places[member]] = (
-                            f"out of memory on this row alone ({len(rows[member].request.tokens):,} tokens). "
-                            "Raise tp or cp, or lower max_length."
-                        )
-            waiting = {place: row for place, row in waiting.items() if place not in outputs and place not in errors}
+        with computing_with(self._threads), self.network.working(), self._deferring_cancellation() as is_cancelled:
+            while self.network.needs_round(any(reading.is_waiting for reading in readings)):
+                waiting = [reading for reading in readings if reading.is_waiting]
+                computed += self._run_round(waiting, first_budget, is_cancelled)
         self._budget.finish_call()
-        return outputs, computed
+        return computed
 
-    def _plan(self, rows: list[_Row], is_cancelled: Callable[[], bool]) -> list[Step]:
-        tree = PrefixTree.build([row.tokens for row in rows], [row.request.reusable for row in rows])
-        steps = []
-        for batch in self.network.plan(tree, self._budget.tokens, self._directory, [row.reads for row in rows]):
-            members = [rows[member] for member in batch.members]
-            targets = [
-                row.targets[: len(reads)]
-                for row, reads in zip(members, batch.reads, strict=True)
-                if row.targets is not None
-            ]
-            requests = [row.request for row in members]
-            step = Step(batch, self._device, requests, np.concatenate(targets) if targets else None, is_cancelled)
+    def _run_round(self, waiting: list[Reading], first_budget: int, is_cancelled: Callable[[], bool]) -> int:
+        wanted = {reading: ~reading.is_filled for reading in waiting}
+        overlaps = find_overlaps(self._cacheable(waiting))
+        for overlap in overlaps:
+            wanted[overlap.second][overlap.rows_of(overlap.second)] = False
+        try:
+            plan = self._plan({reading: np.flatnonzero(rows) for reading, rows in wanted.items()}, is_cancelled)
+            steps = [planned.step for planned in plan]
+            self.network.run(steps)
+        except BaseException:
+            self._directory.clear()  # it lists entries that were never written
+            raise
+
+        answers, was_cancelled = self._collect(steps, is_cancelled())
+        for planned, values in zip(plan, answers, strict=False):
+            self._fill(planned, values)
+        for overlap in overlaps:
+            overlap.copy()
+        if len(answers) < len(steps):
+            self._directory.clear()
+            self._device.release_memory()
+            if was_cancelled:
+                for reading in waiting:
+                    if reading.is_waiting:
+                        reading.error = "the call was cancelled"
+            else:
+                self._recover_memory(plan[len(answers)], first_budget)
+        return sum(step.cost for step in steps[: len(answers)])
+
+    def _plan(self, wanted: dict[Reading, Indexes], is_cancelled: Callable[[], bool]) -> list[_PlannedStep]:
+        """Micro-batches that compute these rows of these readings."""
+        readings = [reading for reading, rows in wanted.items() if len(rows)]
+        reads = [reading.positions[wanted[reading]] for reading in readings]
+        sequences = [
+            reading.tokens if self.network.needs_whole_rows else reading.tokens[: positions[-1] + 1]
+            for reading, positions in zip(readings, reads, strict=True)
+        ]
+        tree = PrefixTree.build(sequences, [reading.request.reusable for reading in readings])
+        plan = []
+        for batch in self.network.plan(tree, self._budget.tokens, self._directory, reads):
+            fills = []
+            for member, own_reads in zip(batch.members, batch.reads, strict=True):
+                reading = readings[member]
+                # A long row's reads come in order, over several micro-batches.
+                rows, wanted[reading] = np.split(wanted[reading], [len(own_reads)])
+                fills.append((reading, rows))
+            parts = [targets for reading, rows in fills if (targets := reading.targets(rows)) is not None]
+            requests = [reading.request for reading, _ in fills]
+            step = Step(batch, self._device, requests, Targets.joined(parts) if parts else None, is_cancelled)
             step.is_divisible = len(batch.spans) > 1 or _SMALLEST_PIECE < len(batch.tokens) <= self._budget.tokens
-            steps.append(step)
-        return steps
+            plan.append(_PlannedStep(step, fills))
+        return plan
 
-    def _collect(self, steps: list[Step], cancelled: bool) -> tuple[list[NDArray[np.float32]], bool]:
-        """The reads of the steps before the first that failed on any rank, and whether any rank was cancelled."""
+    def _answer_sizes(self, step: Step) -> Indexes:
+        """How many values the network reports for each of the step's reads."""
+        if step.targets is None:
+            return np.full(len(step.batch.read_rows), self.info.outputs)
+        return step.targets.answer_sizes
+
+    def _collect(self, steps: list[Step], is_cancelled: bool) -> tuple[list[NDArray[np.float32]], bool]:
+        """The answers of the steps before the first that failed on any rank, and whether any rank was cancelled."""
         if not steps:
             return [], False
-        ends = np.cumsum([len(step.batch.read_rows) for step in steps])
-        # The last column counts a read's reports. Not float64: MindSpeed's all_reduce would sum that into a copy.
-        table = np.zeros((ends[-1], self.info.outputs + 1), np.float32)
-        parts = np.split(table, ends[:-1])
-        for step, part in zip(steps, parts, strict=True):
+        sizes = [self._answer_sizes(step) for step in steps]
+        lengths = [*(own.sum() for own in sizes), *map(len, sizes), len(steps), 1]
+        # One table, for one collective. Not float64: MindSpeed's all_reduce would sum that into a copy.
+        table = np.zeros(sum(lengths), np.float32)
+        *parts, failures, cancellations = np.split(table, np.cumsum(lengths)[:-1])
+        answers, report_counts = parts[: len(steps)], parts[len(steps) :]
+        for step, own_sizes, answer, counts in zip(steps, sizes, answers, report_counts, strict=True):
             for reads, outputs in step.reports:
-                part[reads, :-1] = outputs.cpu().numpy()
-                part[reads, -1] += 1
+                answer[flat_indexes(own_sizes, reads)] = outputs.cpu().numpy().ravel()
+                counts[reads] += 1
         self._device.confirm_working()
-        flags = np.array([*(step.failed for step in steps), cancelled], dtype=np.float32)
+        failures[:] = [step.failed for step in steps]
+        cancellations[:] = is_cancelled
         if self._place.layout.replica_size > 1:
-            for shared in (table, flags):
-                dist.all_reduce(torch.from_numpy(shared), group=self._place.replica_group)
-        completed = parts[: int(np.flatnonzero(np.append(flags[:-1], 1))[0])]
-        if any((part[:, -1] != 1).any() for part in completed):
-            raise RuntimeError(f"{type(self.network).__name__} must report each read exactly once.")
-        return [part[:, :-1] for part in completed], bool(flags[-1])
+            dist.all_reduce(torch.from_numpy(table), group=self._place.replica_group)
 
-    def _shrink_budget(self, tokens: int) -> None:
-        self._budget.shrink(tokens // 2)
-        logger.warning("Out of memory at %d tokens; going on with token_budget %d for now.", tokens, tokens // 2)
+        completed = int(failures.astype(bool).argmax()) if failures.any() else len(steps)
+        if any((counts != 1).any() for counts in report_counts[:completed]):
+            raise RuntimeError(f"{type(self.network).__name__} must report each read exactly once.")
+        return answers[:completed], bool(cancellations[0])
+
+    def _fill(self, planned: _PlannedStep, values: NDArray[np.float32]) -> None:
+        sizes, read, start = self._answer_sizes(planned.step), 0, 0
+        for reading, rows in planned.fills:
+            reading.error = reading.error or planned.step.error
+            if len(rows):
+                end = start + len(rows) * sizes[read]
+                reading.fill(rows, values[start:end].reshape(len(rows), -1))
+                read, start = read + len(rows), end
+
+    def _recover_memory(self, failed: _PlannedStep, first_budget: int) -> None:
+        """Halve the budget if that makes the step smaller, and otherwise fail its row."""
+        if failed.step.is_blameless:
+            return
+        if failed.step.is_divisible:
+            tokens = len(failed.step.batch.tokens)
+            self._budget.shrink(tokens // 2)
+            logger.warning("Out of memory at %d tokens; going on with token_budget %d for now.", tokens, tokens // 2)
+            return
+        self._budget.tokens = first_budget  # it was this row's fault
+        for reading, _ in failed.fills:
+            reading.error = (
+                f"out of memory on this row alone ({len(reading.tokens):,} tokens). "
+                "Raise tp or cp, or lower max_length."
+            )
 
     @contextmanager
     def _deferring_cancellation(self) -> Iterator[Callable[[], bool]]:

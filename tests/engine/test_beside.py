@@ -40,7 +40,7 @@ def test_a_killed_process_is_replaced_and_rows_that_always_kill_it_end_in_an_err
     try:
         os.kill(first := rank.run(False), signal.SIGKILL)
         assert rank.run(False) not in (first, os.getpid())
-        with pytest.raises(RankError, match="lost 3 times"):
+        with pytest.raises(RankError, match="killed by SIGKILL"):
             rank.run(True)
     finally:
         rank.close()

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from mindspeed_reward.engine.devices import cpu, cpu_kernels, cpu_products
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.engine.networks.tuned.layers import PrefixTreeLayer
-from tests.engine.rows import assert_exact, engine_for, tree_of_rows
-from tests.tiny_models import reference_features, reference_log_likelihoods, reference_scores, save_tiny_model
+from tests.engine.rows import assert_exact, assert_teacher_exact, engine_for, last_tokens, tree_of_rows
+from tests.tiny_models import reference_features, reference_scores, save_tiny_model
 
 ROWS = tree_of_rows()
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -44,7 +44,7 @@ def test_every_family_matches_transformers(tmp_path, name, device):
     family, config = MODELS[name]
     folder = save_tiny_model(tmp_path, family, num_labels=2, **config)
     engine = engine_for(folder, engine="megatron", device=device, token_budget=200)
-    assert_exact(engine.run(ROWS), reference_scores(folder, ROWS))
+    assert_exact(engine.run(last_tokens(ROWS)), reference_scores(folder, ROWS))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -52,7 +52,7 @@ def test_every_family_matches_transformers(tmp_path, name, device):
 def test_bfloat16_is_about_as_close_to_float32_as_transformers_is(tmp_path, family, device):
     folder, rows = save_tiny_model(tmp_path, family, num_labels=4), tree_of_rows(groups=8)
     exact = reference_scores(folder, rows)
-    ours = engine_for(folder, dtype="bfloat16", device=device).run(rows).values
+    ours = engine_for(folder, dtype="bfloat16", device=device).run(last_tokens(rows)).values
     theirs = reference_scores(folder, rows, torch.bfloat16)
     assert np.abs(ours - exact).mean() <= 1.5 * np.abs(theirs - exact).mean()
     assert np.abs(ours - exact).max() <= 1.5 * np.abs(theirs - exact).max()
@@ -68,33 +68,28 @@ def test_bfloat16_is_about_as_close_to_float32_as_transformers_is(tmp_path, fami
 def test_order_batch_budget_and_cache_do_not_change_a_score(folder, expected, calls, budget, cache_mb):
     engine = engine_for(folder, token_budget=budget, cache_mb=cache_mb)
     for places in calls:
-        assert_exact(engine.run([ROWS[place] for place in places]), expected[places])
+        assert_exact(engine.run(last_tokens([ROWS[place] for place in places])), expected[places])
 
 
 def test_a_response_that_arrives_alone_does_not_pay_for_its_prompt_again(folder):
     rows = [np.array([7] * 100 + [own] * 10, dtype=np.int32) for own in (1, 2, 2)]
     for cache_mb, computed in ((None, [110, 10, 1]), (0, [110, 110, 110])):
         engine = engine_for(folder, cache_mb=cache_mb)
-        assert [engine.run([row]).tokens_computed for row in rows] == computed
+        assert [engine.run(last_tokens([row])).tokens_computed for row in rows] == computed
 
 
 def test_scores_survive_sleep(folder, expected):
     engine = engine_for(folder)
-    engine.run(ROWS)
+    engine.run(last_tokens(ROWS))
     engine.sleep()
-    assert_exact(engine.run(ROWS), expected)
+    assert_exact(engine.run(last_tokens(ROWS)), expected)
 
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_features_and_log_likelihoods_match_transformers(tmp_path, tied):
     folder = save_tiny_model(tmp_path, causal=True, tie_word_embeddings=tied)
-    assert_exact(engine_for(folder, Task.FEATURES).run(ROWS), reference_features(folder, ROWS))
-    rows = [row for row in ROWS if len(row) > 1]
-    engine = engine_for(folder, Task.LOG_LIKELIHOOD, token_budget=200)
-    for starts in ([len(row) // 2 for row in rows], [1, *(len(row) - 1 for row in rows[1:])]):
-        counts = np.array([[len(row) - start] for row, start in zip(rows, starts, strict=True)])
-        means = engine.run(rows, starts).values / counts
-        np.testing.assert_allclose(means, reference_log_likelihoods(folder, rows, starts) / counts, atol=1e-4)
+    assert_exact(engine_for(folder, Task.FEATURES).run(last_tokens(ROWS)), reference_features(folder, ROWS))
+    assert_teacher_exact(engine_for(folder, Task.LOG_LIKELIHOOD, token_budget=200), folder)
 
 
 @pytest.mark.parametrize("library", ["F.linear", "oneDNN"])
@@ -106,7 +101,7 @@ def test_with_no_compiler_and_either_matrix_library_scores_are_the_same(tmp_path
     monkeypatch.setattr(cpu, "fastest_projection", lambda dtype: cpu_products.LIBRARIES[library])
     folder = save_tiny_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=2)
     rows = [*ROWS, np.arange(600, dtype=np.int32) % 288]
-    assert_exact(engine_for(folder).run(rows), reference_scores(folder, rows))
+    assert_exact(engine_for(folder).run(last_tokens(rows)), reference_scores(folder, rows))
 
 
 def test_running_out_of_memory_splits_the_micro_batch_and_fails_only_a_row_too_long_alone(
@@ -121,17 +116,19 @@ def test_running_out_of_memory_splits_the_micro_batch_and_fails_only_a_row_too_l
 
     monkeypatch.setattr(PrefixTreeLayer, "_feed_forward", with_room_for_150_tokens)
     rows = [*ROWS, np.full(400, 100, dtype=np.int32)]
-    assert_exact(engine_for(folder).run(rows), reference_scores(folder, rows))  # in pieces, through the cache
-    result = engine_for(folder, cache_mb=0).run(rows)
-    np.testing.assert_allclose(result.values[:-1], expected, atol=1e-4)
+    assert_exact(
+        engine_for(folder).run(last_tokens(rows)), reference_scores(folder, rows)
+    )  # in pieces, through the cache
+    result = engine_for(folder, cache_mb=0).run(last_tokens(rows))
+    np.testing.assert_allclose(result.arrays[:-1], expected, atol=1e-4)
     assert list(result.errors) == [len(ROWS)]
     assert "out of memory" in result.errors[len(ROWS)]
-    assert np.isnan(result.values[-1]).all()
+    assert not len(result.arrays[-1])
 
 
 def test_a_lone_rank_leaves_torch_and_megatron_as_it_found_them(folder):
     before = torch.cuda.current_device, torch.zeros, torch.get_num_threads(), torch.get_rng_state()
-    engine_for(folder, threads=before[2] + 1).run(ROWS)
+    engine_for(folder, threads=before[2] + 1).run(last_tokens(ROWS))
     from megatron.core import parallel_state
     from megatron.core.pipeline_parallel import schedules
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from mindspeed_reward.engine.checkpoints.huggingface import HuggingFaceCheckpoint
-from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Task, as_requests
+from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Task
 from mindspeed_reward.engine.launch.beside import RankBesideHost
 from mindspeed_reward.engine.launch.ranks import Hardware, RankGroup
 from mindspeed_reward.engine.launch.replicas import ReplicaPool
@@ -24,8 +24,15 @@ from mindspeed_reward.errors import ConfigError, RankError
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled
 from mindspeed_reward.runtime.ray_connection import ray_connection
 from mindspeed_reward.scorers.model import ModelSettings
-from tests.engine.rows import assert_candidates_exact, assert_exact, engine_for, tree_of_rows
-from tests.tiny_models import reference_log_likelihoods, reference_scores, save_tiny_model
+from tests.engine.rows import (
+    assert_candidates_exact,
+    assert_exact,
+    assert_teacher_exact,
+    engine_for,
+    last_tokens,
+    tree_of_rows,
+)
+from tests.tiny_models import reference_scores, save_tiny_model
 
 ROWS = tree_of_rows()
 full = partial(pytest.param, marks=pytest.mark.full)
@@ -63,7 +70,7 @@ class SideBySide:
     def run(self, requests):
         results = [engine.run(requests) for engine in self.engines]
         errors = {place: cause for result in results for place, cause in result.errors.items()}
-        return EngineResult(np.hstack([result.values for result in results]), results[0].tokens_computed, errors)
+        return EngineResult(list(np.hstack([result.arrays for result in results])), results[0].tokens_computed, errors)
 
 
 def replica_builder(folder, task=Task.REWARD, **settings):
@@ -86,13 +93,13 @@ def test_every_family_matches_transformers_at_every_layout(folders, parallel):
     ]
     expected = np.hstack([reference_scores(folder, ROWS) for folder in folders])
     with pool_of(partial(SideBySide, builders), parallel) as pool:
-        first = pool.run(ROWS)
+        first = pool.run(last_tokens(ROWS))
         assert_exact(first, expected)
-        again = pool.run(ROWS[::-1])
+        again = pool.run(last_tokens(ROWS[::-1]))
         assert_exact(again, expected[::-1])
         assert again.tokens_computed < first.tokens_computed / 10
         lone = [len(row) for row in ROWS].index(1)  # fewer tokens than context ranks
-        assert_exact(pool.run([ROWS[lone]]), expected[[lone]])
+        assert_exact(pool.run(last_tokens([ROWS[lone]])), expected[[lone]])
 
 
 def short_of_memory(build, device, place):
@@ -110,11 +117,9 @@ def short_of_memory(build, device, place):
 
 def test_log_likelihoods_are_exact_when_one_of_four_ranks_runs_out_of_memory(tmp_path):
     folder = save_tiny_model(tmp_path, causal=True, **UNEVEN)
-    rows = [row for row in ROWS if len(row) > 1]
-    starts = [len(row) - min(5, len(row) - 1) for row in rows]
     build = partial(short_of_memory, replica_builder(folder, Task.LOG_LIKELIHOOD))
     with pool_of(build, {"tp": 2, "cp": 2}) as pool:
-        assert_exact(pool.run(rows, starts), reference_log_likelihoods(folder, rows, starts))
+        assert_teacher_exact(pool, folder)
         assert_candidates_exact(pool, folder)
 
 
@@ -141,10 +146,10 @@ def test_a_cancelled_call_stops_early_and_the_next_is_exact(folders, tmp_path, p
     with pool_of(partial(slow_while_present, marker, replica_builder(folders[0], token_budget=8)), parallel) as pool:
         threading.Timer(1, cancellation.request).start()
         with pytest.raises(Cancelled), cancellation.governing():
-            pool.run([np.full(8, token, np.int32) for token in range(100)])
+            pool.run(last_tokens([np.full(8, token, np.int32) for token in range(100)]))
         assert len(marker.read_text()) < 100  # of 300
         marker.unlink()
-        assert_exact(pool.run(ROWS), reference_scores(folders[0], ROWS))
+        assert_exact(pool.run(last_tokens(ROWS)), reference_scores(folders[0], ROWS))
 
 
 def rank_processes():
@@ -159,7 +164,7 @@ def test_a_killed_rank_is_named_and_its_rows_are_scored_again(folders, caplog):
         newest = max(rank_processes(), key=psutil.Process.create_time)
         newest.suspend()
         threading.Timer(1, newest.kill).start()
-        assert_exact(pool.run(ROWS), expected)
+        assert_exact(pool.run(last_tokens(ROWS)), expected)
     assert "of replica 0 (tp 0, cp 0, pp " in caplog.text
     assert "died" in caplog.text
 
@@ -169,16 +174,16 @@ def test_overlapping_calls_are_exact_when_a_replica_is_killed_among_them(folders
     rows = tree_of_rows(groups=24)
     expected = reference_scores(folders[0], rows)
     with closing(engine_for(folders[0], parallel={"dp": 2})) as pool, ThreadPoolExecutor(3) as threads:
-        assert len(pool._pieces_of(as_requests(rows))) > 4
+        assert len(pool._pieces_of(last_tokens(rows))) > 4
         newest = max(rank_processes(), key=psutil.Process.create_time)
         newest.suspend()
-        calls = [threads.submit(pool.run, rows[first:]) for first in range(3)]
+        calls = [threads.submit(pool.run, last_tokens(rows[first:])) for first in range(3)]
         assert wait(calls, 120, FIRST_COMPLETED).done  # on the other replica alone
         newest.kill()
         for first, call in enumerate(calls):
             assert_exact(call.result(120), expected[first:])
         pool.sleep()
-        assert_exact(pool.run(rows), expected)
+        assert_exact(pool.run(last_tokens(rows)), expected)
     assert "died" in caplog.text
 
 
@@ -195,7 +200,7 @@ class Fatal:
 @pytest.mark.full
 def test_rows_that_kill_every_replica_end_in_an_error():
     with pool_of(Fatal, {}) as pool, pytest.raises(RankError, match=r"Rank 0 of replica 0 .* died.* 3 times"):
-        pool.run([np.zeros(3, dtype=np.int32)])
+        pool.run(last_tokens([np.zeros(3, dtype=np.int32)]))
 
 
 def test_a_stalled_rank_is_named():
@@ -219,7 +224,7 @@ def test_inside_a_host_with_a_process_group_one_rank_is_another_process(folders)
             assert isinstance(engine, RankBesideHost)
             engine.sleep()
             engine.wake()
-            assert_exact(engine.run(ROWS), reference_scores(folders[0], ROWS))
+            assert_exact(engine.run(last_tokens(ROWS)), reference_scores(folders[0], ROWS))
         torch.distributed.barrier()
     finally:
         torch.distributed.destroy_process_group()

@@ -2,10 +2,17 @@ import numpy as np
 import pytest
 import torch
 
-from mindspeed_reward.engine.interface import Image, Request, Task
+from mindspeed_reward.engine.interface import Candidates, Head, Request, Task
 from mindspeed_reward.engine.networks.tuned.layers import PrefixTreeLayer
 from mindspeed_reward.engine.packing.budget import TokenBudget
-from tests.engine.rows import assert_candidates_exact, assert_positions_exact, engine_for, tree_of_rows
+from mindspeed_reward.tokens.ids import Image
+from tests.engine.rows import (
+    assert_candidates_exact,
+    assert_positions_exact,
+    engine_for,
+    last_tokens,
+    tree_of_rows,
+)
 
 ROWS = tree_of_rows()
 
@@ -25,14 +32,14 @@ def test_each_row_has_its_own_candidates(tiny, engine):
 def test_a_request_that_cannot_be_read_fails_alone(tiny):
     tokens = np.arange(5, dtype=np.int32)
     causes = {
-        "outside the row's 5 tokens": Request(tokens, positions=[5]),
-        "nothing to read": Request(tokens, positions=[]),
-        "need a language model": Request(tokens, candidates=[1]),
+        "outside the row's 5 tokens": Request(tokens, Head([5])),
+        "nothing to read": Request(tokens, Head([])),
+        "need a language model": Request(tokens, Candidates([1])),
         "cannot see": Request(tokens, images=[Image(b"cat", 1, {})]),
     }
-    result = engine_for(tiny("llama")).run([*causes.values(), tokens])
+    result = engine_for(tiny("llama")).run([*causes.values(), Request(tokens)])
     assert [cause in result.errors[place] for place, cause in enumerate(causes)] == [True] * 4
-    assert np.isnan(result.values[:, 0]).tolist() == [True] * 4 + [False]
+    assert [len(array) for array in result.arrays] == [0, 0, 0, 0, 1]
 
 
 def test_the_budget_recovers_once_memory_is_back(tiny, monkeypatch):
@@ -47,11 +54,11 @@ def test_the_budget_recovers_once_memory_is_back(tiny, monkeypatch):
     monkeypatch.setattr(PrefixTreeLayer, "_feed_forward", within_room)
     engine = engine_for(tiny("llama"), token_budget=400, cache_mb=0)
     rows = [np.full(50, token, np.int32) for token in range(8)]
-    assert not engine.run(rows).errors
+    assert not engine.run(last_tokens(rows)).errors
     assert max(sizes) == 100
     room[0] = 400
     for _ in range(10):
-        engine.run(rows)
+        engine.run(last_tokens(rows))
     assert max(sizes) == 400
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,12 @@ import torch
 
 from mindspeed_reward.engine.devices import device_count, open_device, resolve_kind
 from mindspeed_reward.engine.devices.base import Device
-from mindspeed_reward.engine.interface import Engine, EngineInfo, EngineResult
+from mindspeed_reward.engine.interface import Engine, EngineInfo, EngineResult, Request
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import RankError
 from mindspeed_reward.runtime.cancellation import Cancellation, raise_if_cancelled
+from mindspeed_reward.runtime.faults import MachineFault
 from mindspeed_reward.runtime.pool import ProcessPool, Stopped
 
 _ATTEMPTS = 3  # a process that dies is started again, and loads the model again
@@ -24,11 +25,13 @@ _Build = Callable[[Device, Place], Engine]
 
 
 class RankBesideHost:
+    """An engine that runs in a child process."""
+
     def __init__(self, build: _Build, settings: EngineSettings, *, for_megatron: bool) -> None:
         kind = resolve_kind(settings.device)
         cores = psutil.cpu_count(logical=False) or 1
         threads = settings.threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
-        rank = partial(_Rank, build, kind, host_device_index(kind), threads, for_megatron)
+        rank = partial(_LoneRank, build, kind, host_device_index(kind), threads, for_megatron)
         self._process = ProcessPool("The reward model", rank, workers=1, attempts=_ATTEMPTS)
         try:
             self.info: EngineInfo = self._call("info")
@@ -36,8 +39,8 @@ class RankBesideHost:
             self.close()
             raise
 
-    def run(self, *arguments: Any) -> EngineResult:
-        result = self._call("run", *arguments)
+    def run(self, requests: Sequence[Request]) -> EngineResult:
+        result = self._call("run", requests)
         raise_if_cancelled()
         return result
 
@@ -52,7 +55,10 @@ class RankBesideHost:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         with Cancellation().governing():  # the caller's would kill the process, and the model with it
-            result = self._process.call((method, arguments), math.inf)
+            try:
+                result = self._process.call((method, arguments), math.inf)
+            except MachineFault as fault:
+                raise RankError(f"{fault}. It may lack memory.") from None
         if isinstance(result, Stopped):
             raise RankError(f"The reward model was lost {_ATTEMPTS} times: {result.reason}. It may lack memory.")
         return result
@@ -69,8 +75,8 @@ def host_device_index(kind: str) -> int | None:
     return max(0, int(os.environ.get("LOCAL_RANK") or 0)) % device_count(kind)
 
 
-class _Rank:
-    """Loads at its first call, which has no time limit."""
+class _LoneRank:
+    """The engine inside that process. It loads at its first call, which has no time limit."""
 
     def __init__(self, build: _Build, kind: str, index: int | None, threads: int, for_megatron: bool) -> None:
         torch.set_num_threads(threads)

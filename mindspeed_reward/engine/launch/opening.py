@@ -8,7 +8,7 @@ import torch
 
 from mindspeed_reward.engine.checkpoints.choice import checkpoint_for_megatron
 from mindspeed_reward.engine.devices import open_device
-from mindspeed_reward.engine.interface import Engine, Task
+from mindspeed_reward.engine.interface import Engine, Task, TrialInputs
 from mindspeed_reward.engine.launch.borrowing import is_beside_trainer
 from mindspeed_reward.engine.packing.layouts import check_layout
 from mindspeed_reward.engine.parallel import Place
@@ -16,12 +16,13 @@ from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.engine.settings import EngineSettings
 
 
-def open_engine(folder: Path, settings: EngineSettings, task: Task) -> Engine:
+def open_engine(folder: Path, settings: EngineSettings, task: Task, trial_inputs: TrialInputs | None = None) -> Engine:
+    """Load the model in this folder, with the layout and on the devices that the settings name."""
     checkpoint = checkpoint_for_megatron(folder, settings)
     if checkpoint is not None:
         check_layout(checkpoint.shape, settings.parallel)
         checkpoint.check(task)
-    build = partial(build_replica, checkpoint or Path(folder), settings, task)
+    build = partial(build_replica, checkpoint or Path(folder), settings, task, trial_inputs=trial_inputs)
 
     for_megatron = checkpoint is not None
     # A process to which Ray has given no accelerator must ask it for one.

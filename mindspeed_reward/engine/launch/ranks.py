@@ -20,7 +20,7 @@ from mindspeed_reward.engine.devices import open_device
 from mindspeed_reward.engine.devices.base import Device
 from mindspeed_reward.engine.interface import Engine
 from mindspeed_reward.engine.launch.borrowing import SHARED_PORTS, Slot
-from mindspeed_reward.engine.launch.dealing import RankLostError
+from mindspeed_reward.engine.launch.dispatcher import RankLostError
 from mindspeed_reward.engine.parallel import Place, join_world
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import RankError, RefusedError

@@ -9,14 +9,14 @@ import torch
 
 from mindspeed_reward.engine.devices import device_count, resolve_kind
 from mindspeed_reward.engine.launch.borrowing import borrow
-from mindspeed_reward.engine.launch.dealing import Dealer
+from mindspeed_reward.engine.launch.dispatcher import ReplicaDispatcher
 from mindspeed_reward.engine.launch.ranks import RAY_RESOURCES, BuildEngine, Hardware, RankGroup
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.runtime.ray_connection import is_private, ray_connection
 
 
-class ReplicaPool(Dealer):
+class ReplicaPool(ReplicaDispatcher):
     def __init__(
         self, build: BuildEngine, settings: EngineSettings, key_cost: float = 0, *, for_megatron: bool = True
     ) -> None:

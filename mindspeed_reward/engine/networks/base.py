@@ -17,25 +17,33 @@ from mindspeed_reward.engine.packing.prefix_cache import PrefixCache, Slots
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.settings import EngineSettings
+from mindspeed_reward.engine.targets import Targets
 from mindspeed_reward.errors import ModelError
+from mindspeed_reward.tokens.ids import Tokens
 
 _MOST_CACHED_TOKENS = 2**20  # bounds the directory where a token's keys are tiny
 
 
 @dataclass(eq=False)
 class Step:
-    """One micro-batch on one rank. The network `report`s a row of outputs for each of `batch.read_rows`."""
+    """One micro-batch on one rank. The network `report`s an answer for each of `batch.read_rows`."""
 
     batch: MicroBatch
     device: Device
     requests: Sequence[Request] = ()  # by member
-    targets: NDArray[np.int64] | None = None  # for LOG_LIKELIHOOD: the token that each read asks about
+    targets: Targets | None = None  # for a language model: what each read asks about
     is_cancelled: Callable[[], bool] = lambda: False
     failed: bool = False  # memory ran out, or the call was cancelled
     is_divisible: bool = True  # a smaller budget would make the micro-batch smaller
     is_blameless: bool = False  # it failed for the sake of another replica, with which it splits experts
     tokens_computed: int | None = None  # if they are not just the micro-batch's
+    error: str | None = None  # why its rows cannot be scored, whatever it reports; only a lone rank may set it
     reports: list[tuple[NDArray[np.int64] | slice, torch.Tensor]] = field(default_factory=list)
+
+    @property
+    def cost(self) -> int:
+        """The tokens that were computed, padding included."""
+        return len(self.batch.tokens) if self.tokens_computed is None else self.tokens_computed
 
     def on_device(self, array: NDArray[Any]) -> torch.Tensor:
         return upload(torch.from_numpy(array), self.device.torch_device)
@@ -55,7 +63,7 @@ class Step:
         return torch.zeros(size, dtype=dtype, device=self.device.torch_device)
 
     def report(self, outputs: torch.Tensor, reads: NDArray[np.int64] | slice = slice(None)) -> None:
-        """Float32 [reads, outputs]. Exactly one rank of the replica reports each read."""
+        """Float32: [reads, outputs], or the answers to `targets`. Exactly one rank of the replica reports each read."""
         self.reports.append((reads, outputs))
 
 
@@ -117,6 +125,10 @@ class Network(ABC):
     def resumable(self, slots: Slots) -> int:
         """How many of a cached prefix's slots the network can go on from."""
         return len(slots)
+
+    def can_share(self, tokens: Tokens) -> bool:
+        """Whether this row's outputs at a position are those of any other row with the same tokens up to there."""
+        return True
 
     def needs_round(self, has_work: bool) -> bool:
         """Whether to `run` once more. Replicas that share experts must all go on while any of them has work."""

@@ -5,7 +5,7 @@ from zlib import crc32
 
 import numpy as np
 
-from mindspeed_reward.engine.packing.tree import Tokens
+from mindspeed_reward.tokens.ids import Tokens
 
 _SHORTEST = 16
 _MOST_REMEMBERED = 2**16

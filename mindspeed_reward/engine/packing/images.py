@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from mindspeed_reward.engine.interface import Request
-from mindspeed_reward.engine.packing.tree import Tokens
+from mindspeed_reward.tokens.ids import Tokens
 
 _MOST_REMEMBERED = 2**16
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from mindspeed_reward.engine.packing.prefix_cache import NO_SLOTS, PrefixCache, Slots
 from mindspeed_reward.engine.packing.spans import Run, Span, rows_of, slice_runs
-from mindspeed_reward.engine.packing.tree import PrefixTree, Tokens
+from mindspeed_reward.engine.packing.tree import PrefixTree
+from mindspeed_reward.tokens.ids import Tokens
 
 # Accelerators gather each span's keys. A key takes about a sixteenth of the memory that a computed token does.
 KEYS_PER_BUDGET_TOKEN = 16
@@ -20,7 +21,6 @@ _MICRO_BATCHES_PER_BUBBLE = 16
 Positions = NDArray[np.int64]
 # How many of a cached prefix's slots a network can go on from. Recurrent layers can only where they kept a state.
 Resumable = Callable[[Slots], int]
-_NO_READS: Positions = np.empty(0, np.int64)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class MicroBatch:
 
 
 class _Member(NamedTuple):
+    """One sequence's part in a micro-batch."""
+
     place: int
     tokens: Tokens
     reads: Positions
@@ -70,14 +72,17 @@ def plan_micro_batches(
 ) -> Iterator[MicroBatch]:
     """Micro-batches that must run in order. Only a single sequence that the cache cannot carry can exceed the budget.
 
-    Each sequence is read at its positions in `reads`; by default at its last token.
+    Each sequence is read at its positions in `reads`, which rise; by default at its last token.
     """
     if reads is None:
         reads = [np.array([len(tree.sequences[rank]) - 1]) for rank in np.argsort(tree.order)]
+    reads = list(reads)
     start = 0
     while start < len(tree.order):
         place = tree.order[start]
-        yield from _lead_in(place, tree.sequences[start], int(reads[place].min()), budget, cache, resumable)
+        while piece := _leading_piece(place, tree.sequences[start], reads[place], budget, cache, resumable):
+            reads[place] = reads[place][len(piece.reads) :]
+            yield _assemble([piece], cache)
         members = _take_members(tree, start, budget, cache, reads, resumable)
         start += len(members)
         yield _assemble(members, cache)
@@ -94,16 +99,15 @@ def _cached_prefix(tokens: Tokens, cache: PrefixCache, resumable: Resumable) -> 
     return slots[: resumable(slots)]
 
 
-def _lead_in(
-    place: int, tokens: Tokens, first_read: int, budget: int, cache: PrefixCache, resumable: Resumable
-) -> Iterator[MicroBatch]:
-    """Put the start of a long sequence in the cache, a budget at a time. These micro-batches read nothing."""
-    while True:
-        cached = _cached_prefix(tokens[:first_read], cache, resumable)
-        end = len(cached) + budget
-        if end > min(first_read, cache.capacity):
-            return
-        yield _assemble([_Member(place, tokens[:end], _NO_READS, 0, cached, end)], cache)
+def _leading_piece(
+    place: int, tokens: Tokens, reads: Positions, budget: int, cache: PrefixCache, resumable: Resumable
+) -> _Member | None:
+    """The next budget of a long sequence, to be left in the cache. None once the rest fits, or the cache is full."""
+    cached = _cached_prefix(tokens[: reads[0]], cache, resumable)
+    end = len(cached) + budget
+    if end > min(reads[-1], cache.capacity):
+        return None
+    return _Member(place, tokens[:end], reads[reads < end], 0, cached, end)
 
 
 def _take_members(
@@ -115,7 +119,7 @@ def _take_members(
     least_waste = np.inf
     for rank in range(start, len(tree.order)):
         place, tokens = tree.order[rank], tree.sequences[rank]
-        first_read = int(reads[place].min())
+        first_read = int(reads[place][0])
         shared = tree.shared[rank] if members else 0
         if first_read < cached_depth:  # the cache holds no final states, so what is read must be computed
             shared = min(shared, first_read)

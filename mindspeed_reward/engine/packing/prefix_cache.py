@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.packing.tree import Tokens, common_length
+from mindspeed_reward.tokens.ids import Tokens, common_length
 
 Slots = NDArray[np.int64]
 NO_SLOTS: Slots = np.empty(0, np.int64)

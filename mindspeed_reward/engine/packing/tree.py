@@ -7,13 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-Tokens = NDArray[np.int32]
-
-
-def common_length(first: Tokens, second: Tokens) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
+from mindspeed_reward.tokens.ids import Tokens, common_length
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import transformers
 
 from mindspeed_reward.errors import ModelError
 from tests.engine.checkpoints.editing import edit_config, edit_weights
-from tests.engine.rows import assert_exact, engine_for, tree_of_rows
+from tests.engine.rows import assert_exact, engine_for, last_tokens, outputs_of, tree_of_rows
 from tests.tiny_models import reference_features, reference_scores, save_tiny_model
 
 ROWS = tree_of_rows(groups=1)
@@ -45,7 +45,7 @@ def test_every_kind_of_head(original, folder, name, head):
     edit_weights(folder, ["score.weight"], **head.state_dict(prefix=f"{name}."))
     expected = head(torch.from_numpy(reference_features(original, ROWS))).detach().numpy()
     for engine in ("megatron", "transformers"):
-        assert_exact(engine_for(folder, engine=engine).run(ROWS), expected)
+        assert_exact(engine_for(folder, engine=engine).run(last_tokens(ROWS)), expected)
 
 
 def test_shards_and_pickles(original, folder, tmp_path):
@@ -53,11 +53,11 @@ def test_shards_and_pickles(original, folder, tmp_path):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(original)
     model.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
     assert len(list((tmp_path / "shards").glob("*.safetensors"))) > 2
-    assert_exact(engine_for(tmp_path / "shards").run(ROWS), expected)
+    assert_exact(engine_for(tmp_path / "shards").run(last_tokens(ROWS)), expected)
 
     (folder / "model.safetensors").unlink()
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
-    assert_exact(engine_for(folder).run(ROWS), expected)
+    assert_exact(engine_for(folder).run(last_tokens(ROWS)), expected)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_file_cut_short_is_refused(folder, file):
 def test_what_megatron_cannot_compute_runs_through_transformers_unless_megatron_is_demanded(folder, caplog):
     caplog.set_level("INFO")
     edit_config(folder, hidden_act="gelu")
-    np.testing.assert_allclose(engine_for(folder).run(ROWS).values, reference_scores(folder, ROWS), atol=1e-4)
+    np.testing.assert_allclose(outputs_of(engine_for(folder), ROWS), reference_scores(folder, ROWS), atol=1e-4)
     assert "runs through transformers: it has the activation gelu" in caplog.text
     with pytest.raises(ModelError, match="cannot run on Megatron"):
         engine_for(folder, engine="megatron")

@@ -10,15 +10,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mindspeed_reward.engine.checkpoints.classifier import save_classifier
 from mindspeed_reward.engine.checkpoints.huggingface import HuggingFaceCheckpoint
-from mindspeed_reward.engine.interface import Task
+from mindspeed_reward.engine.interface import LogProbs, Request, Task
 from mindspeed_reward.errors import ModelError
-from mindspeed_reward.jobs.score.fingerprint import fingerprint
+from mindspeed_reward.jobs.fit.classifier import save_classifier
 from mindspeed_reward.pipeline.config import load_config
+from mindspeed_reward.pipeline.fingerprint import fingerprint
 from mindspeed_reward.scorers.model import ModelScorer, ModelSettings
 from tests.engine.checkpoints.editing import edit_config
-from tests.engine.rows import engine_for
+from tests.engine.rows import engine_for, outputs_of
 from tests.engine.samples import EXCHANGES, text, values_of
 from tests.scorers.scoring import pipeline
 from tests.tiny_models import chat_tokens, reference_scores, tiny_tokenizer
@@ -52,7 +52,7 @@ def logits_of(model, rows=ROWS):
 def assert_engines_give(folder, expected, engines=ENGINES, rows=ROWS):
     for engine in engines:
         with closing(engine_for(folder, engine=engine)) as opened:
-            np.testing.assert_allclose(opened.run(rows).values, expected, atol=1e-4, err_msg=engine)
+            np.testing.assert_allclose(outputs_of(opened, rows), expected, atol=1e-4, err_msg=engine)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_ranks_slice_is_that_of_the_weight_that_peft_merges(tiny, tmp_path, op
 def test_every_layout_merges_it(tiny, tmp_path, settings):
     expected = logits_of(train(tiny(causal=True), tmp_path, use_dora=True))
     with closing(engine_for(tmp_path, **settings)) as engine:
-        np.testing.assert_allclose(engine.run(ROWS).values, expected, atol=1e-4)
+        np.testing.assert_allclose(outputs_of(engine, ROWS), expected, atol=1e-4)
 
 
 def test_an_adapter_beside_its_base_weights_is_merged_once(tiny, tmp_path):
@@ -129,8 +129,8 @@ def test_a_language_models_adapter_gives_likelihoods_but_no_reward(tiny, tmp_pat
     model = train(tiny(causal=True), tmp_path, CAUSAL, "CAUSAL_LM", target_modules=["v_proj", "lm_head"])
     ids = torch.tensor(ROWS[0]).long()
     expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None]).sum().item()
-    found = engine_for(tmp_path, Task.LOG_LIKELIHOOD, engine=engine).run(ROWS[:1], [1]).values.item()
-    assert found == pytest.approx(expected, abs=1e-4)
+    (found,) = engine_for(tmp_path, Task.LOG_LIKELIHOOD, engine=engine).run([Request(ROWS[0], LogProbs(1))]).arrays
+    assert found["logprobs"].sum() == pytest.approx(expected, abs=1e-4)
     with pytest.raises(ModelError, match="no reward head"):
         engine_for(tmp_path, engine=engine)
 
@@ -185,9 +185,9 @@ def test_a_resumed_run_notices_another_base_or_scale(tiny, adapter, tmp_path):
     folder, base = shutil.copytree(adapter, tmp_path / "adapter"), shutil.copytree(tiny(causal=True), tmp_path / "base")
     edit_config(folder, "adapter_config.json", base_model_name_or_path=str(base))
     config = load_config({"scorers": {"a": {"type": "model", "model": str(folder)}}})
-    seen = [fingerprint("", config)]
+    seen = [fingerprint(config)]
     edit_config(folder, "adapter_config.json", lora_alpha=1)
-    seen.append(fingerprint("", config))
+    seen.append(fingerprint(config))
     edit_config(base, rms_norm_eps=1)
-    seen.append(fingerprint("", config))
+    seen.append(fingerprint(config))
     assert len(set(map(json.dumps, seen))) == 3

@@ -8,11 +8,12 @@ import transformers
 from safetensors.torch import save_file
 
 from mindspeed_reward.errors import ModelError
-from mindspeed_reward.jobs.score.fingerprint import fingerprint
 from mindspeed_reward.pipeline.config import load_config
+from mindspeed_reward.pipeline.fingerprint import fingerprint
 from mindspeed_reward.scorers.model import ModelScorer, ModelSettings
 from tests.engine.checkpoints import own_classes
 from tests.engine.checkpoints.editing import edit_config, edit_weights
+from tests.engine.rows import engine_for, last_tokens
 from tests.engine.samples import EXCHANGES, ids, scores_of, text, values_of
 from tests.tiny_models import FAMILIES, PAD, TURN, chat_tokens, tiny_tokenizer
 
@@ -124,9 +125,9 @@ def test_an_own_class_is_held_to_its_weights(tmp_path, change, settings, cause):
 def test_a_resumed_run_notices_changed_code(tmp_path):
     save("InternLM2", tmp_path)
     config = load_config({"scorers": {"a": {"type": "model", "model": str(tmp_path), "trust_remote_code": True}}})
-    before = fingerprint("", config)
+    before = fingerprint(config)
     (tmp_path / "modeling_own.py").write_text("")
-    assert fingerprint("", config) != before
+    assert fingerprint(config) != before
 
 
 @pytest.mark.full
@@ -136,3 +137,21 @@ def test_replicas_each_run_the_class(tiny, tmp_path, monkeypatch):
     expected = [reward(chat_tokens(tiny(), *exchange)) for exchange in EXCHANGES]
     with open_scorer(tmp_path, parallel={"dp": 2}) as scorer:
         assert values_of(scorer, SAMPLES) == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_row_that_runs_out_of_memory_fails_alone(tmp_path, monkeypatch):
+    reward = save("GRM", tmp_path)
+    rows = [[5, 6, 7], list(range(200)), [8, 9]]
+    expected = [reward(rows[0]), reward(rows[2])]
+    engine, forward = engine_for(tmp_path, trust_remote_code=True), transformers.LlamaModel.forward
+
+    def with_room_for_100_tokens(model, input_ids, **others):
+        if input_ids.numel() > 100:
+            torch.empty(2**60, dtype=torch.uint8)
+        return forward(model, input_ids, **others)
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", with_room_for_100_tokens)
+    result = engine.run(last_tokens(rows))
+    assert list(result.errors) == [1]
+    assert "out of memory on this row alone (200 tokens)" in result.errors[1]
+    assert [result.arrays[0].item(), result.arrays[2].item()] == pytest.approx(expected, abs=1e-4)

@@ -17,12 +17,13 @@ from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.scorers.model import ModelSettings
 from tests.engine.checkpoints.conftest import HEAD_BIAS, JOBS, ROWS
+from tests.engine.rows import outputs_of
 from tests.tiny_models import reference_scores
 
 
 def assert_scores_as_transformers(engine, source):
     with closing(engine):
-        scores = engine.run([np.array(row, dtype=np.int32) for row in ROWS]).values
+        scores = outputs_of(engine, [np.array(row, dtype=np.int32) for row in ROWS])
     np.testing.assert_allclose(scores, reference_scores(source, ROWS) + HEAD_BIAS, atol=1e-4, rtol=0)
 
 

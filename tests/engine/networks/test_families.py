@@ -16,7 +16,15 @@ from tests.engine.networks.families import (
     PADDED_IN_4,
     save_family,
 )
-from tests.engine.rows import assert_candidates_exact, assert_exact, assert_positions_exact, engine_for, tree_of_rows
+from tests.engine.rows import (
+    assert_exact,
+    assert_positions_exact,
+    assert_teacher_exact,
+    engine_for,
+    last_tokens,
+    outputs_of,
+    tree_of_rows,
+)
 from tests.tiny_models import reference_features, reference_scores
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
@@ -41,7 +49,7 @@ def test_every_family_is_exact_cold_and_from_the_cache_and_computes_a_prompt_onc
     engine = engine_for(folder, Task.FEATURES, engine="transformers", token_budget=110)
     assert type(engine.network) is kind
     expected = reference_features(folder, GROUPS)
-    cold, later = engine.run(GROUPS[:6]), engine.run(GROUPS[6:])
+    cold, later = engine.run(last_tokens(GROUPS[:6])), engine.run(last_tokens(GROUPS[6:]))
     assert_exact(cold, expected[:6])
     assert_exact(later, expected[6:])
     if kind is not PaddedNetwork:
@@ -52,27 +60,27 @@ def test_every_family_is_exact_cold_and_from_the_cache_and_computes_a_prompt_onc
 @pytest.mark.parametrize("cache_mb", [0, pytest.param(0.03, marks=pytest.mark.full), None])
 def test_a_head_is_exact_on_any_tree_at_any_position(tmp_path, family, cache_mb):
     folder, rows = save_family(tmp_path, family, auto=CLASSIFIER), tree_of_rows()
-    engine = engine_for(folder, cache_mb=cache_mb, token_budget=150)
-    assert_exact(engine.run(rows), reference_scores(folder, rows))
+    engine = engine_for(folder, engine="transformers", cache_mb=cache_mb, token_budget=150)
+    assert_exact(engine.run(last_tokens(rows)), reference_scores(folder, rows))
     engine.sleep()
     assert_positions_exact(engine, folder)
 
 
-@pytest.mark.parametrize("family", ["gemma2", "granite", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma2", "granite", "cohere", "opt", "phi", "lfm2"])
 def test_log_probabilities_have_the_familys_own_scale_and_cap(tmp_path, family):
     folder = save_family(tmp_path, family)
-    assert_candidates_exact(engine_for(folder, Task.LOG_LIKELIHOOD), folder)
+    assert_teacher_exact(engine_for(folder, Task.LOG_LIKELIHOOD, token_budget=60), folder, tree_of_rows(groups=1))
 
 
 def test_the_probe_catches_a_model_that_the_tree_gets_wrong(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(TreeNetwork, "doubt", lambda network: None)
+    monkeypatch.setattr(TreeNetwork, "known_obstacle", lambda network: None)
     folder = save_family(tmp_path, "qwen3_5_text", auto=CLASSIFIER)
     expected = reference_scores(folder, GROUPS)
-    assert_exact(engine_for(folder).run(GROUPS), expected)
+    assert_exact(engine_for(folder, engine="transformers").run(last_tokens(GROUPS)), expected)
     assert "runs on copies of each prompt's state: on the prefix tree, its outputs differ" in caplog.text
 
     monkeypatch.setattr("mindspeed_reward.engine.networks.pretrained.choosing.disagreement", lambda *_: None)
-    assert np.abs(engine_for(folder).run(GROUPS).values - expected).max() > 0.01
+    assert np.abs(outputs_of(engine_for(folder, engine="transformers"), GROUPS) - expected).max() > 0.01
 
 
 def test_a_model_that_no_way_gets_right_runs_padded(tmp_path, monkeypatch, caplog):
@@ -83,13 +91,13 @@ def test_a_model_that_no_way_gets_right_runs_padded(tmp_path, monkeypatch, caplo
     engine = engine_for(folder, Task.FEATURES)
     assert type(engine.network) is PaddedNetwork
     assert "runs padded, with no shared prefixes" in caplog.text
-    assert_exact(engine.run(GROUPS), reference_features(folder, GROUPS))
+    assert_exact(engine.run(last_tokens(GROUPS)), reference_features(folder, GROUPS))
 
 
 def test_rows_past_longropes_first_length_run_alone(tmp_path):
     folder = save_family(tmp_path, "phi3", **LONGROPE)
     rows = [*GROUPS[:4], *(np.resize(GROUPS[0], length) for length in (90, 91, 130))]
-    result = engine_for(folder, Task.FEATURES).run(rows)
+    result = engine_for(folder, Task.FEATURES).run(last_tokens(rows))
     assert_exact(result, reference_features(folder, rows))
     assert result.tokens_computed == 2 * PROMPT + 4 * RESPONSE + 10 + 91 + 130
 
@@ -97,7 +105,10 @@ def test_rows_past_longropes_first_length_run_alone(tmp_path):
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
 def test_bfloat16_shares_too_and_is_about_as_close_as_transformers(tmp_path, family):
     folder = save_family(tmp_path, family, auto=CLASSIFIER, num_labels=8)
-    exact, result = reference_scores(folder, GROUPS), engine_for(folder, dtype="bfloat16").run(GROUPS)
+    exact, result = (
+        reference_scores(folder, GROUPS),
+        engine_for(folder, engine="transformers", dtype="bfloat16").run(last_tokens(GROUPS)),
+    )
     assert result.tokens_computed == 2 * PROMPT + 8 * RESPONSE
     theirs = reference_scores(folder, GROUPS, torch.bfloat16)
-    assert np.abs(result.values - exact).mean() <= 1.5 * np.abs(theirs - exact).mean()
+    assert np.abs(np.stack(result.arrays) - exact).mean() <= 1.5 * np.abs(theirs - exact).mean()

@@ -8,11 +8,12 @@ import transformers
 from safetensors.numpy import load_file
 
 from mindspeed_reward import Pipeline
-from mindspeed_reward.engine.checkpoints.classifier import save_classifier
-from mindspeed_reward.engine.interface import Image, Request, Task
-from mindspeed_reward.engine.networks.pretrained import choosing
+from mindspeed_reward.engine.interface import Request, Task
+from mindspeed_reward.jobs.fit.classifier import save_classifier
 from mindspeed_reward.jobs.fit.job import fit
 from mindspeed_reward.scorers.neural.network import NetworkSettings
+from mindspeed_reward.scorers.neural.trial_inputs import FolderTrialInputs
+from mindspeed_reward.tokens.ids import Image
 from tests.engine.networks.seeing import picture, reference_states, save_gemma, save_idefics
 from tests.engine.rows import assert_exact, engine_for
 from tests.tiny_models import _randomise
@@ -112,8 +113,7 @@ def test_qwens_tokens_keep_their_places_in_the_grid(tmp_path, monkeypatch, caplo
         inputs = transformers.Qwen2VLImageProcessor()(images=[picture(seed, 112, 84)], return_tensors="np")
         return Image(bytes([seed]), 12, dict(inputs)), [start, *[pad] * 12, end]
 
-    monkeypatch.setattr(choosing.ImageProcessor, "__init__", lambda *_: None)
-    monkeypatch.setattr(choosing.ImageProcessor, "sample_picture", lambda _: prepared(0))
+    monkeypatch.setattr(FolderTrialInputs, "picture", lambda *_: prepared(0))
     requests, expected = [], []
     for image, tokens in map(prepared, (1, 2)):
         for response in ([7, 8, 9], [10]):

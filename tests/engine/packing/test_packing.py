@@ -14,9 +14,10 @@ from mindspeed_reward.engine.packing.layouts import check_layout
 from mindspeed_reward.engine.packing.micro_batches import pipeline_budget, plan_micro_batches
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
 from mindspeed_reward.engine.packing.spans import rows_of
-from mindspeed_reward.engine.packing.tree import PrefixTree, common_length
+from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.settings import Layout
 from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.tokens.ids import common_length
 
 # Few tokens, so that prefixes are shared; 256 sorts before 1 as bytes.
 sequences = st.lists(st.sampled_from([1, 256]), min_size=1, max_size=9)
@@ -66,19 +67,17 @@ def execute(batch, slots, ranks):
 def test_every_sequence_is_read_once_at_its_own_positions_within_the_budget(calls, budget, capacity, ranks, data):
     cache, slots = PrefixCache(capacity), {}
     for batch in calls:
-        anywhere = (st.lists(st.integers(0, len(tokens) - 1), min_size=1).map(np.array) for tokens in batch)
+        anywhere = (st.lists(st.integers(0, len(tokens) - 1), min_size=1).map(np.unique) for tokens in batch)
         asked = data.draw(st.none() | st.tuples(*anywhere))
-        positions, scored = asked or [[len(tokens) - 1] for tokens in batch], []
+        unread = [list(positions) for positions in asked or [[len(tokens) - 1] for tokens in batch]]
         reusable = data.draw(st.none() | st.tuples(*(st.none() | st.integers(0, 9) for _ in batch)))
         for micro_batch in plan_micro_batches(PrefixTree.build(batch, reusable), budget, cache, asked):
             assert len(micro_batch.tokens) <= budget or len(micro_batch.spans) == 1
             members = zip(micro_batch.members, micro_batch.reads, strict=True)
-            finished = [member for member, reads in members if len(reads)]
             assert execute(micro_batch, slots, ranks) == [
-                tuple(batch[member][: position + 1]) for member in finished for position in positions[member]
+                tuple(batch[member][: unread[member].pop(0) + 1]) for member, reads in members for _ in reads
             ]
-            scored += finished
-        assert sorted(scored) == list(range(len(batch)))
+        assert not any(unread)
         assert set(slots) <= set(range(capacity))
 
 

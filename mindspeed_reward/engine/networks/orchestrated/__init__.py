@@ -1,1 +1,1 @@
-"""An engine over the network that an orchestrator builds with its own `model_provider`."""
+"""The network that an orchestrator builds with its own `model_provider`, under our scheduler."""

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.interface import Tokens
+from mindspeed_reward.engine.targets import ranges
+from mindspeed_reward.tokens.ids import Tokens
 from mindspeed_reward.errors import ConfigError
 
 _RING, _ULYSSES = "megatron_cp_algo", "ulysses_cp_algo"
@@ -16,6 +17,8 @@ _RING, _ULYSSES = "megatron_cp_algo", "ulysses_cp_algo"
 
 @dataclass(frozen=True)
 class BatchRules:
+    """What the orchestrator's configs say about the shape of a micro-batch."""
+
     tp: int = 1
     cp: int = 1
     ring: bool = False
@@ -59,79 +62,69 @@ class BatchRules:
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    """One context-parallel rank's part."""
+class PaddedBatch:
+    """One context-parallel rank's part of a micro-batch."""
 
-    members: list[int]  # positions in the caller's list
     tokens: NDArray[np.int64]  # [lines, width / cp]
     positions: NDArray[np.int64]
-    # For each member, where its last token is: the line, and the column here or -1 on another rank.
+    # For each real token, row after row: its line, and its column here or -1 if another rank has it.
     lines: NDArray[np.int64]
     columns: NDArray[np.int64]
     # Of packed sequences, from 0, as `set_actual_seq_len` takes them.
     ends: list[int] | None
 
 
-def micro_batches(sequences: Sequence[Tokens], rules: BatchRules, cp_rank: int, one_shape: bool) -> list[MicroBatch]:
-    """`one_shape` is for stages and expert ranks that do not tell each other what size of tensor is coming."""
-    lengths = [rules.padded_length(len(tokens)) for tokens in sequences]
-    if one_shape and not rules.packed:
-        lengths = [max(lengths)] * len(lengths)
-    groups = _group(lengths, rules)
-    shapes = [
-        (1, sum(lengths[m] for m in group)) if rules.packed else (len(group), lengths[group[0]]) for group in groups
-    ]
-    if one_shape:
-        shapes = [max(shapes)] * len(shapes)
-    return [_lay_out(sequences, group, shape, rules, cp_rank) for group, shape in zip(groups, shapes, strict=True)]
+def group_rows(lengths: Sequence[int], rules: BatchRules, budget: int, width: int | None = None) -> list[list[int]]:
+    """The rows of each micro-batch: longest first, so that neighbours pad little. A row over the budget goes alone.
 
-
-def _group(lengths: list[int], rules: BatchRules) -> list[list[int]]:
-    """Longest first, so that neighbours pad little. A sequence over the token budget goes alone."""
+    With a `width`, every row will be padded to that.
+    """
+    budget = min(budget, rules.max_tokens or budget)
     groups: list[list[int]] = []
     tokens = 0
-    for member in sorted(range(len(lengths)), key=lambda member: -lengths[member]):
-        cost = lengths[member if rules.packed or not groups else groups[-1][0]]
-        if groups and len(groups[-1]) != rules.max_rows and tokens + cost <= (rules.max_tokens or tokens + cost):
-            groups[-1].append(member)
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
+        widest = row if rules.packed or not groups else groups[-1][0]
+        cost = rules.padded_length(width or lengths[widest])
+        if groups and len(groups[-1]) != rules.max_rows and tokens + cost <= budget:
+            groups[-1].append(row)
             tokens += cost
         else:
-            groups.append([member])
-            tokens = lengths[member]
+            groups.append([row])
+            tokens = rules.padded_length(width or lengths[row])
     return groups
 
 
-def _lay_out(
-    sequences: Sequence[Tokens], members: list[int], shape: tuple[int, int], rules: BatchRules, cp_rank: int
-) -> MicroBatch:
+def batch_shape(lengths: Sequence[int], rules: BatchRules) -> tuple[int, int]:
+    """The fewest lines and columns that hold these rows."""
+    padded = [rules.padded_length(length) for length in lengths]
+    return (1, sum(padded)) if rules.packed else (len(padded), max(padded))
+
+
+def lay_out(
+    real_tokens: Tokens, lengths: Sequence[int], shape: tuple[int, int], rules: BatchRules, cp_rank: int
+) -> PaddedBatch:
+    """Spread rows of these lengths, which lie one after another in `real_tokens`, over a batch of this shape."""
     width = shape[1]
-    lengths = np.array([len(sequences[member]) for member in members])
     if rules.packed:
         ends = [0, *np.cumsum([rules.padded_length(length) for length in lengths]).tolist()]
-        lines, starts = np.zeros(len(members), np.int64), np.array(ends[:-1])
+        row_lines, row_starts = np.zeros(len(lengths), np.int64), np.array(ends[:-1])
         # Filler comes in pieces no longer than a real sequence, so that its positions stay within the model's.
         while ends[-1] < width:
             ends.append(min(width, ends[-1] + ends[1]))
     else:
         ends = [0, width]
-        lines, starts = np.arange(len(members)), np.zeros(len(members), np.int64)
+        row_lines, row_starts = np.arange(len(lengths)), np.zeros(len(lengths), np.int64)
+    lines, columns = np.repeat(row_lines, lengths), ranges(row_starts, np.array(lengths))
     tokens = np.zeros(shape, np.int64)
-    for member, line, start, length in zip(members, lines, starts, lengths, strict=True):
-        tokens[line, start : start + length] = sequences[member]
+    tokens[lines, columns] = real_tokens
     positions = np.tile(np.concatenate([np.arange(length) for length in np.diff(ends)]), (shape[0], 1))
 
     own = _own_columns(ends if rules.ring_by_sequence else [0, width], rules, cp_rank)
     local = np.full(width, -1)
     local[own] = np.arange(len(own))
     ring_size = rules.cp if rules.ring_by_sequence else 1
-    return MicroBatch(
-        members,
-        tokens[:, own],
-        positions[:, own],
-        lines,
-        local[starts + lengths - 1],
-        [end // ring_size for end in ends] if rules.packed else None,
-    )
+    own_ends = [end // ring_size for end in ends] if rules.packed else None
+    return PaddedBatch(tokens.take(own, axis=1), positions.take(own, axis=1), lines, local[columns], own_ends)
 
 
 def _own_columns(ends: list[int], rules: BatchRules, cp_rank: int) -> NDArray[np.int64]:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from mindspeed_reward.engine.checkpoints.transformers_loading import quiet_transformers
+from mindspeed_reward.model_folders import quiet_transformers
 from mindspeed_reward.engine.devices.base import Device
-from mindspeed_reward.engine.interface import Request, Task
+from mindspeed_reward.engine.interface import Request, Task, TrialInputs
 from mindspeed_reward.engine.networks.pretrained.model import PretrainedModel
 from mindspeed_reward.engine.networks.pretrained.padded import PaddedNetwork
 from mindspeed_reward.engine.networks.pretrained.sharing import CannotShareError, SharingNetwork
@@ -20,24 +20,25 @@ from mindspeed_reward.engine.probe import disagreement, probe_requests
 from mindspeed_reward.engine.scheduler import Scheduler
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import first_line
-from mindspeed_reward.tokens.image_inputs import ImageProcessor
 
 logger = logging.getLogger(__name__)
 
 
-def pretrained_network(folder: Path, settings: EngineSettings, task: Task, device: Device) -> PaddedNetwork:
+def pretrained_network(folder: Path, settings: EngineSettings, task: Task, device: Device, trial_inputs: TrialInputs | None) -> PaddedNetwork:
     model, name = PretrainedModel(folder, settings, task, device), settings.model or str(folder)
     model.module.to(device.torch_device)
     if not model.reads_tokens:
         return PaddedNetwork(model, task)
-    with_picture = _open_eyes(model, folder, name, task)
+    if model.language_head:
+        model.language_head.learn_logit_rule()
+    with_picture = _attach_vision(model, folder, name, task, trial_inputs)
     network: PaddedNetwork = PaddedNetwork(model, task)
     objections = []
     for way in (TreeNetwork, StateNetwork):
         try:
             with quiet_transformers():
                 candidate = way(model, task, settings)
-            objection = _objection(candidate, None) or candidate.doubt()
+            objection = _objection(candidate, None) or candidate.known_obstacle()
         except Exception as error:  # a model that is run in a way that it does not expect raises whatever it likes
             objection = _cause(error, device)
         if objection is None:
@@ -54,13 +55,13 @@ def pretrained_network(folder: Path, settings: EngineSettings, task: Task, devic
     return network
 
 
-def _open_eyes(model: PretrainedModel, folder: Path, name: str, task: Task) -> list[Request] | None:
+def _attach_vision(model: PretrainedModel, folder: Path, name: str, task: Task, trial_inputs: TrialInputs | None) -> list[Request] | None:
     """Give a model that can see its `vision`, and return rows with a picture for the probe."""
     image_token = image_token_of(model.backbone)
-    if image_token is None:
+    if image_token is None or trial_inputs is None:
         return None
     try:
-        image, tokens = ImageProcessor(folder, image_token).sample_picture()
+        image, tokens = trial_inputs.picture(image_token)
     except Exception as error:  # processors raise whatever they like
         logger.warning("%s will fail rows with images: %s.", name, first_line(error))
         return None

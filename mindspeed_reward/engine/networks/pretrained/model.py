@@ -15,7 +15,7 @@ from mindspeed_reward.engine.devices.base import Device
 from mindspeed_reward.engine.interface import EngineInfo, Task
 from mindspeed_reward.engine.networks.base import Step
 from mindspeed_reward.engine.networks.pretrained.vision import Vision
-from mindspeed_reward.engine.readouts import logits_and_totals
+from mindspeed_reward.engine.networks.pretrained.language_head import LanguageHead
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ModelError
 
@@ -32,6 +32,8 @@ def _needs_eager_attention(config: Any) -> bool:
 
 
 class PretrainedModel:
+    """A model as transformers loads it, with what we have found out about it."""
+
     def __init__(self, folder: Path, settings: EngineSettings, task: Task, device: Device) -> None:
         config = load_config(folder)
         if task is not Task.REWARD and not is_decoder(config):
@@ -46,6 +48,9 @@ class PretrainedModel:
         self.parameters = inspect.signature(self.backbone.forward).parameters.keys()
         self.reads_tokens = is_decoder(config) and (task is not Task.REWARD or hasattr(self.module, "score"))
         self.vision: Vision | None = None
+        self.language_head: LanguageHead | None = None
+        if task is Task.LOG_LIKELIHOOD:
+            self.language_head = LanguageHead(self.module, self.config.vocab_size, device)
         self._labels = config.num_labels
         if _needs_eager_attention(self.config):
             self.config._attn_implementation = "eager"
@@ -72,22 +77,22 @@ class PretrainedModel:
         finally:
             self.config._attn_implementation = usual
 
-    def read(
-        self, task: Task, inputs: dict[str, Any], rows: NDArray[np.int64], targets: NDArray[np.int64] | None, step: Step
-    ) -> tuple[torch.Tensor, Any]:
-        """Run the model. Gives the task's outputs at these rows of the flattened batch, and all that it returned."""
-        if targets is None:
+    def final_states(self, inputs: dict[str, Any], rows: NDArray[np.int64], step: Step) -> tuple[torch.Tensor, Any]:
+        """Run the model. Gives its final states at these rows of the flattened batch, and all that it returned."""
+        if self.language_head is None:
             returned = self.backbone(**inputs)
-            states = returned.last_hidden_state.flatten(0, 1)[step.on_device(rows)]
-            return (self.module.score(states) if task is Task.REWARD else states).float(), returned
-        # The model's own forward pass, as some families scale or cap their logits.
-        if "logits_to_keep" in inspect.signature(self.module.forward).parameters:
-            width = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
-            kept, columns = np.unique(rows % width, return_inverse=True)
-            inputs, rows = inputs | {"logits_to_keep": step.on_device(kept)}, rows // width * len(kept) + columns
-        returned = self.module(**inputs)
-        picked, totals = logits_and_totals(returned.logits.flatten(0, 1).__getitem__, rows, targets, step).unbind(1)
-        return (picked - totals)[:, None], returned
+            states = returned.last_hidden_state
+        else:
+            states, returned = self.language_head.run_model(inputs)
+        return states.flatten(0, 1)[step.on_device(rows)], returned
+
+    def answers(self, task: Task, states: torch.Tensor, step: Step) -> torch.Tensor:
+        """What to report for the step's reads, from the final state of each."""
+        if self.language_head is None or step.targets is None:
+            return (self.module.score(states) if task is Task.REWARD else states).float()
+        # Reads of one token have equal states, so the first of them serves all.
+        _, first, token = np.unique(step.batch.read_rows, return_index=True, return_inverse=True)
+        return self.language_head.output_layer()(states, first[token], step.targets, step)
 
     def piece_inputs(self, step: Step, pieces: list[tuple[int, int]]) -> dict[str, Any]:
         """For these positions of the step's members, one after another in a batch of one."""

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from mindspeed_reward.engine.interface import Task
+from mindspeed_reward.engine.interface import Head, Task
 from mindspeed_reward.engine.networks.base import Network, Step
 from mindspeed_reward.engine.networks.pretrained.model import PretrainedModel
 from mindspeed_reward.engine.packing.micro_batches import MicroBatch, Positions, unshared_micro_batch
@@ -14,6 +14,7 @@ from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.errors import ModelError
 from mindspeed_reward.runtime.cancellation import raise_if_cancelled
+from mindspeed_reward.tokens.ids import Tokens
 
 # Encoders whose mask hides padding completely. Others pool or convolve over it, so they get rows of equal length.
 _MASKING_ENCODERS = {"bert", "deberta", "deberta-v2", "distilbert", "electra", "modernbert", "roberta", "xlm-roberta"}
@@ -22,6 +23,8 @@ _LEAST_FILL = 0.8
 
 
 class PaddedNetwork(Network):
+    """Runs batches of rows of like length through the model's own forward pass."""
+
     needs_whole_rows = True
 
     def __init__(self, model: PretrainedModel, task: Task) -> None:
@@ -38,10 +41,13 @@ class PaddedNetwork(Network):
     def run(self, steps: Sequence[Step]) -> None:
         for step in steps:
             raise_if_cancelled()
-            outputs = step.attempt(partial(self._forward, step))
+            answers = step.attempt(partial(self._answers, step))
             if step.failed:
                 return
-            step.report(outputs)
+            step.report(answers)
+
+    def can_share(self, tokens: Tokens) -> bool:
+        return False
 
     def sleep(self) -> None:
         if self.model.vision:
@@ -72,7 +78,14 @@ class PaddedNetwork(Network):
         if batch:
             yield batch
 
+    def _answers(self, step: Step) -> torch.Tensor:
+        states = self._forward(step)
+        if not self.model.reads_tokens or not len(states):
+            return states.float()
+        return self.model.answers(self.task, states, step)
+
     def _forward(self, step: Step) -> torch.Tensor:
+        """The final state of each read, or an encoder's own outputs."""
         model, requests = self.model, step.requests
         lengths = np.array([len(request.tokens) for request in requests])
         pad_id = 0 if model.reads_tokens else model.config.pad_token_id or 0
@@ -83,14 +96,14 @@ class PaddedNetwork(Network):
         positions = np.arange(padded.shape[1])
         arrays = {"input_ids": padded, "attention_mask": positions < lengths[:, None]}
         if not model.reads_tokens and getattr(model.config, "type_vocab_size", 0) > 1:
-            starts = [len(row.tokens) if row.response_start is None else row.response_start for row in requests]
+            starts = [len(row.tokens) if row.pair_start is None else row.pair_start for row in requests]
             arrays["token_type_ids"] = positions >= np.array(starts)[:, None]
         inputs = {name: step.on_device(array).long() for name, array in arrays.items()}
         if not model.reads_tokens:
-            if any(request.positions is not None for request in requests):
+            if any(request.read.positions is not None for request in requests if isinstance(request.read, Head)):
                 raise ModelError(f"A {model.config.model_type} classifier scores a whole text, and not its positions.")
-            return model.module(**inputs).logits.float()
+            return model.module(**inputs).logits
         if model.vision and requests[0].images:
             inputs |= model.vision.row_inputs(requests[0])
         rows = np.flatnonzero(arrays["attention_mask"])[step.batch.read_rows]
-        return model.read(self.task, inputs | {"use_cache": False}, rows, step.targets, step)[0]
+        return model.final_states(inputs | {"use_cache": False}, rows, step)[0]

@@ -13,6 +13,7 @@ from mindspeed_reward.engine.packing.micro_batches import MicroBatch, Positions,
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.settings import EngineSettings
+from mindspeed_reward.tokens.ids import Tokens
 
 
 class CannotShareError(Exception):
@@ -20,10 +21,12 @@ class CannotShareError(Exception):
 
 
 class _Alone(MicroBatch):
-    pass
+    """One row that cannot share, and so runs as the model is."""
 
 
 class SharingNetwork(PaddedNetwork):
+    """The base of the ways in which a transformers model computes a shared prefix once."""
+
     way: str  # for messages
     shares_images = True
 
@@ -31,7 +34,10 @@ class SharingNetwork(PaddedNetwork):
         super().__init__(model, task)
         self.needs_whole_rows = model.vision is not None or model.longest_shared < self.info.max_length
 
-    def doubt(self) -> str | None:
+    def can_share(self, tokens: Tokens) -> bool:
+        return len(tokens) <= self.model.longest_shared and (self.shares_images or tokens.min() >= 0)
+
+    def known_obstacle(self) -> str | None:
         """A reason against this way that the probe might not show."""
         return None
 
@@ -46,9 +52,9 @@ class SharingNetwork(PaddedNetwork):
     def plan(
         self, tree: PrefixTree, budget: int, cache: PrefixCache, reads: Sequence[Positions]
     ) -> Iterable[MicroBatch]:
-        longest, sharing = self.model.longest_shared, {}
+        sharing = {}
         for place, tokens in zip(tree.order, tree.sequences, strict=True):
-            if len(tokens) <= longest and (self.shares_images or tokens.min() >= 0):
+            if self.can_share(tokens):
                 sharing[place] = tokens
             else:
                 yield _Alone(**vars(unshared_micro_batch([place], [tokens], [reads[place]])))

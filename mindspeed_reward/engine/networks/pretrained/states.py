@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 
@@ -16,8 +15,9 @@ from mindspeed_reward.engine.networks.pretrained.model import PretrainedModel
 from mindspeed_reward.engine.networks.pretrained.sharing import CannotShareError, SharingNetwork
 from mindspeed_reward.engine.packing.micro_batches import MicroBatch, Positions, unshared_micro_batch
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
-from mindspeed_reward.engine.packing.tree import PrefixTree, Tokens, common_length
+from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.settings import EngineSettings
+from mindspeed_reward.tokens.ids import Tokens, common_length
 
 _STATE_NAMES = ("cache", "past_key_values", "cache_params")  # by family and version
 _LEAST_SAVING = 8  # tokens; fewer are not worth a copy and one more pass
@@ -31,7 +31,7 @@ class _Saved(NamedTuple):
 
 
 class SavedStates:
-    """By prefix. The least recently used goes first, but never one that the row in hand goes on from."""
+    """The model's states, by prefix. The least recently used goes first, but never one of the current row's."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -63,6 +63,8 @@ class SavedStates:
 
 
 class StateNetwork(SharingNetwork):
+    """Runs one row at a time, from the saved state of its longest known prefix."""
+
     way = "copies of each prompt's state"
 
     def __init__(self, model: PretrainedModel, task: Task, settings: EngineSettings) -> None:
@@ -73,7 +75,7 @@ class StateNetwork(SharingNetwork):
         self._state_name, self._capacity = names[0], cache_bytes(settings, self.device)
         self._forget()
 
-    def doubt(self) -> str | None:
+    def known_obstacle(self) -> str | None:
         # The probe's rows are shorter than a window, so it cannot see this.
         window = getattr(self.model.config, "sliding_window", None)
         if window and transformers.__version__.startswith("4."):
@@ -115,16 +117,16 @@ class StateNetwork(SharingNetwork):
         start, state = self._states.resume(tokens[: reads.min()])
         step.tokens_computed, forks = len(tokens) - start, self._forks(tokens, start)
         self._recent.append(tokens)
-        outputs = torch.empty(len(reads), self.info.outputs, device=self.device.torch_device)
+        final_states = []
         for low, high in pairwise(sorted({start, *forks, len(tokens)})):
-            own = np.flatnonzero((low <= reads) & (reads < high))
+            rows = reads[(low <= reads) & (reads < high)] - low
             inputs = self.model.piece_inputs(step, [(low, high)]) | {"use_cache": True, self._state_name: state}
-            targets = None if step.targets is None else step.targets[own]
-            outputs[step.on_device(own)], returned = self.model.read(self.task, inputs, reads[own] - low, targets, step)
+            own_states, returned = self.model.final_states(inputs, rows, step)
+            final_states.append(own_states)
             state = returned[self._state_name]
             if high in forks:
                 self._states.save(tokens[:high], state)
-        return outputs
+        return torch.cat(final_states)
 
     def _forks(self, tokens: Tokens, start: int) -> list[int]:
         """Where waiting rows leave this one, and where a recent one did: its group may be arriving row by row."""

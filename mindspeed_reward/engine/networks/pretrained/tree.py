@@ -23,6 +23,8 @@ from mindspeed_reward.engine.settings import EngineSettings
 
 
 class TreeNetwork(SharingNetwork):
+    """Runs the model's own layers on the prefix tree, with a cache of keys and values."""
+
     way = "the prefix tree"
 
     def __init__(self, model: PretrainedModel, task: Task, settings: EngineSettings) -> None:
@@ -32,7 +34,7 @@ class TreeNetwork(SharingNetwork):
         tokens = np.ones(2, np.int32)
         step = Step(unshared_micro_batch([0], [tokens], [np.array([1])]), self.device, [Request(tokens)])
         attention = TreeAttention(step, None)
-        self._read(Task.FEATURES, step, attention)
+        self._final_states(step, attention)
         self._layers = attention.seen
         if not self._layers:
             raise CannotShareError("it does not use transformers' attention interface")
@@ -41,7 +43,7 @@ class TreeNetwork(SharingNetwork):
         token_bytes = sum((keys.numel() + values.numel()) * dtype.itemsize for keys, values, dtype in self._layers)
         self.cache_tokens = cache_tokens(settings, self.device, token_bytes)
 
-    def doubt(self) -> str | None:
+    def known_obstacle(self) -> str | None:
         """Half precision's rounding could hide a little that leaks between branches."""
         has_other_layers = len(self._layers) < getattr(self.model.config, "num_hidden_layers", 0)
         is_recurrent = has_other_layers or getattr(self.model.backbone, "_is_stateful", False)
@@ -64,9 +66,9 @@ class TreeNetwork(SharingNetwork):
         return plan_micro_batches(tree, budget, cache, reads)
 
     def _forward_shared(self, step: Step) -> torch.Tensor:
-        return self._read(self.task, step, TreeAttention(step, self._caches))
+        return self._final_states(step, TreeAttention(step, self._caches))
 
-    def _read(self, task: Task, step: Step, attention: TreeAttention) -> torch.Tensor:
+    def _final_states(self, step: Step, attention: TreeAttention) -> torch.Tensor:
         inputs = self.model.piece_inputs(step, step.batch.pieces)
         # Given no mask, transformers would take a fall in the positions for the start of another row.
         mask = torch.ones(1, len(step.batch.tokens), dtype=torch.long, device=self.device.torch_device)
@@ -76,6 +78,6 @@ class TreeNetwork(SharingNetwork):
         token = current_attention.set(attention)
         try:
             with self.model.attending_by(IMPLEMENTATION):
-                return self.model.read(task, inputs, step.batch.read_rows, step.targets, step)[0]
+                return self.model.final_states(inputs, step.batch.read_rows, step)[0]
         finally:
             current_attention.reset(token)

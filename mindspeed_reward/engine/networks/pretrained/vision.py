@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from mindspeed_reward.engine.interface import Image, Request
-from mindspeed_reward.tokens.image_inputs import TOKEN_TYPES
+from mindspeed_reward.engine.interface import Request
+from mindspeed_reward.tokens.ids import TOKEN_TYPES, Image
 
 _REMEMBERED = 16
 
@@ -19,6 +19,8 @@ def image_token_of(backbone: Any) -> int | None:
 
 
 class Vision:
+    """Makes a vision model's inputs, and remembers the features of recent pictures."""
+
     def __init__(self, backbone: Any, image_token: int, processor_folder: str) -> None:
         self._backbone, self.image_token, self.processor_folder = backbone, image_token, processor_folder
         self._features: OrderedDict[bytes, torch.Tensor] = OrderedDict()

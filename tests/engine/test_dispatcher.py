@@ -1,4 +1,4 @@
-"""The dealer, over replicas whose answer is each sequence's last token. test_parallel.py has real ones."""
+"""The dispatcher, over replicas whose answer is each sequence's last token. test_parallel.py has real ones."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +8,13 @@ from itertools import count
 import numpy as np
 import pytest
 
-from mindspeed_reward.engine.interface import EngineInfo, EngineResult, as_requests
-from mindspeed_reward.engine.launch.dealing import Dealer, RankLostError
+from mindspeed_reward.engine.interface import EngineInfo, EngineResult
+from mindspeed_reward.engine.launch.dispatcher import RankLostError, ReplicaDispatcher
 from mindspeed_reward.engine.settings import Layout
 from mindspeed_reward.errors import ModelError, RankError
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled
 from mindspeed_reward.runtime.threads import start_thread
+from tests.engine.rows import last_tokens, outputs_of
 from tests.engine.samples import WAIT, ids
 from tests.scorers.test_batching import scorer_on
 
@@ -46,57 +47,59 @@ class EchoReplica:
         if REFUSED in last:
             raise ModelError("refused")
         self.cluster.events.append((method, self.number))
-        return EngineResult(np.array(last, np.float32)[:, None], len(last))
+        return EngineResult(list(np.array(last, np.float32)[:, None]), len(last))
 
     def kill(self):
         self.killed = True
 
 
 @contextmanager
-def dealer_of(replicas):
+def dispatcher_of(replicas):
     cluster = Cluster()
-    with closing(Dealer(lambda number: EchoReplica(number, cluster), None, Layout(dp=replicas), "cpu", 0)) as dealer:
-        yield dealer, cluster
+    with closing(
+        ReplicaDispatcher(lambda number: EchoReplica(number, cluster), None, Layout(dp=replicas), "cpu", 0)
+    ) as dispatcher:
+        yield dispatcher, cluster
 
 
 def rows(lasts, length=300):
     return [np.full(length, last, np.int32) for last in lasts]
 
 
-def hold(dealer, cluster):
-    call = start_thread("held", lambda: dealer.run(rows([HELD])))
+def hold(dispatcher, cluster):
+    call = start_thread("held", lambda: dispatcher.run(last_tokens(rows([HELD]))))
     assert cluster.entered.wait(WAIT)
     return call
 
 
 def test_the_others_pull_what_a_stuck_replica_would_have_had():
-    with dealer_of(3) as (dealer, cluster):
+    with dispatcher_of(3) as (dispatcher, cluster):
         halfway, lasts = threading.Event(), [*range(99), HELD]
         sequences = [*rows(range(99)), *rows([HELD], 5000)]
-        call = start_thread("call", lambda: dealer.run_overlapping(as_requests(sequences), halfway.set))
+        call = start_thread("call", lambda: dispatcher.run_overlapping(last_tokens(sequences), halfway.set))
         assert halfway.wait(WAIT)
-        assert dealer.run(rows([5, 6])).values[:, 0].tolist() == [5, 6]
+        assert outputs_of(dispatcher, rows([5, 6]))[:, 0].tolist() == [5, 6]
         assert len({number for _, number in cluster.events}) == 2
         cluster.released.set()
-        assert call.result(WAIT).values[:, 0].tolist() == lasts
+        assert np.stack(call.result(WAIT).arrays)[:, 0].tolist() == lasts
 
 
 def test_the_next_call_is_asked_for_once_when_half_the_rows_are_taken():
-    with dealer_of(2) as (dealer, _):
-        taken, asked_at, call = [], [], dealer._call
+    with dispatcher_of(2) as (dispatcher, _):
+        taken, asked_at, call = [], [], dispatcher._call
 
         def counting(number, method, requests):
             taken.append(len(requests))
             return call(number, method, requests)
 
-        dealer._call = counting
-        dealer.run_overlapping(as_requests(rows(range(200))), lambda: asked_at.append(len(taken)))
+        dispatcher._call = counting
+        dispatcher.run_overlapping(last_tokens(rows(range(200))), lambda: asked_at.append(len(taken)))
         (pieces,) = asked_at
         assert sum(taken[: pieces - 1]) < 100 <= sum(taken[:pieces]) < sum(taken) == 200
 
 
 def test_a_scorer_s_calls_overlap():
-    with dealer_of(2) as (dealer, cluster), scorer_on(dealer, parallel={"dp": 2}) as scorer:
+    with dispatcher_of(2) as (dispatcher, cluster), scorer_on(dispatcher, parallel={"dp": 2}) as scorer:
         stuck = scorer.start(ids([], [HELD]))
         assert cluster.entered.wait(WAIT)
         assert [scorer.start(ids([], [token])).result(WAIT).reward for token in (1, 2)] == [1, 2]
@@ -105,60 +108,60 @@ def test_a_scorer_s_calls_overlap():
 
 
 def test_a_row_goes_to_the_replica_that_holds_its_prompt():
-    with dealer_of(4) as (dealer, cluster):
-        dealer.run(rows(range(4)))
+    with dispatcher_of(4) as (dispatcher, cluster):
+        dispatcher.run(last_tokens(rows(range(4))))
         cluster.events.clear()
         for prompt in (2, 0, 3, 1):
-            dealer.run([np.array([prompt] * 100 + [7] * 50, np.int32)])
+            dispatcher.run(last_tokens([np.array([prompt] * 100 + [7] * 50, np.int32)]))
         assert [number for _, number in cluster.events] == [2, 0, 3, 1]
 
 
 def test_calls_from_many_threads_lose_no_row_while_replicas_die_and_sleep():
-    with dealer_of(4) as (dealer, cluster), ThreadPoolExecutor(6) as threads:
+    with dispatcher_of(4) as (dispatcher, cluster), ThreadPoolExecutor(6) as threads:
         calls = count(1)
         cluster.dies = lambda: next(calls) in (7, 150)
 
         def run(size):
             if size % 10 == 0:
-                dealer.sleep()
-            return dealer.run(rows(range(size))).values[:, 0].tolist()
+                dispatcher.sleep()
+            return outputs_of(dispatcher, rows(range(size))).ravel().tolist()
 
         assert list(threads.map(run, range(60), timeout=WAIT)) == [list(range(size)) for size in range(60)]
 
 
 @pytest.mark.parametrize(("last", "error"), [(FATAL, "lost a replica 3 times"), (REFUSED, "refused")])
 def test_a_call_that_fails_leaves_the_others_alone(last, error):
-    with dealer_of(2) as (dealer, cluster):
-        other = hold(dealer, cluster)
+    with dispatcher_of(2) as (dispatcher, cluster):
+        other = hold(dispatcher, cluster)
         with pytest.raises((RankError, ModelError), match=error):
-            dealer.run(rows([*range(50), last]))
+            dispatcher.run(last_tokens(rows([*range(50), last])))
         cluster.released.set()
-        assert other.result(WAIT).values.tolist() == [[HELD]]
+        assert np.stack(other.result(WAIT).arrays).tolist() == [[HELD]]
 
 
 def test_replicas_that_cannot_restart_end_the_call_and_a_later_one_tries_again():
-    with dealer_of(2) as (dealer, cluster):
+    with dispatcher_of(2) as (dispatcher, cluster):
         cluster.loads, cluster.dies = False, lambda: True
         with pytest.raises(RankError, match="No replica could be restarted: no device"):
-            dealer.run(rows([1, 2]))
+            dispatcher.run(last_tokens(rows([1, 2])))
         cluster.loads, cluster.dies = True, lambda: False
-        assert dealer.run(rows([1])).values.tolist() == [[1]]
+        assert outputs_of(dispatcher, rows([1])).tolist() == [[1]]
 
 
 def test_cancelling_stops_only_that_call_and_closing_stops_all():
-    with dealer_of(2) as (dealer, cluster):
-        other, cancellation = hold(dealer, cluster), Cancellation()
+    with dispatcher_of(2) as (dispatcher, cluster):
+        other, cancellation = hold(dispatcher, cluster), Cancellation()
         threading.Timer(0.05, cancellation.request).start()
         with pytest.raises(Cancelled), cancellation.governing():
-            dealer.run(rows([HELD]))
-        assert dealer.run(rows([1])).values.tolist() == [[1]]
+            dispatcher.run(last_tokens(rows([HELD])))
+        assert outputs_of(dispatcher, rows([1])).tolist() == [[1]]
         assert not other.done()
     assert "closed" in str(other.exception(WAIT))
 
 
 def test_sleep_waits_for_the_running_call():
-    with dealer_of(2) as (dealer, cluster):
-        hold(dealer, cluster)
+    with dispatcher_of(2) as (dispatcher, cluster):
+        hold(dispatcher, cluster)
         threading.Timer(0.05, cluster.released.set).start()
-        dealer.sleep()
+        dispatcher.sleep()
         assert [method for method, _ in cluster.events] == ["run", "sleep", "sleep"]

@@ -16,8 +16,8 @@ from mindspeed_reward.engine.devices.cpu_megatron import megatron_on, replaced
 from mindspeed_reward.engine.devices.self_check import verified
 from mindspeed_reward.engine.networks.base import CacheTraffic, Network, Step, cache_tokens
 from mindspeed_reward.engine.networks.experts.rounds import FILLER, Rounds
-from mindspeed_reward.engine.networks.orchestrated.engine import OrchestratedEngine
 from mindspeed_reward.engine.networks.orchestrated.loading import unwrapped
+from mindspeed_reward.engine.networks.orchestrated.model import OrchestratedModel
 from mindspeed_reward.engine.packing.spans import AttentionSpans, rows_of
 from mindspeed_reward.engine.settings import EngineSettings
 
@@ -33,15 +33,15 @@ _UNSHARED_OPTIONS = (
 )
 
 
-def obstacle_to_sharing(padded: OrchestratedEngine, megatron_config: Any) -> str | None:
+def obstacle_to_sharing(model: OrchestratedModel, megatron_config: Any) -> str | None:
     """What this rank can tell without running the network."""
-    network = unwrapped(padded.chunks[0])
+    network = unwrapped(model.chunks[0])
     config = network.config
-    if padded.place.layout.cp > 1:
+    if model.place.layout.cp > 1:
         return "it has context parallelism"
-    if len(padded.chunks) > 1:
+    if len(model.chunks) > 1:
         return "it has virtual pipeline stages"
-    if padded.place.layout.ep > 1 and getattr(config, "moe_token_dispatcher_type", None) == "allgather":
+    if model.place.layout.ep > 1 and getattr(config, "moe_token_dispatcher_type", None) == "allgather":
         return "its experts' allgather dispatcher needs micro-batches of one size"
     if (kind := getattr(network, "position_embedding_type", None)) not in ("rope", "learned_absolute"):
         return f"its position_embedding_type is {kind}"
@@ -59,7 +59,7 @@ def _attention_modules(network: torch.nn.Module) -> list[Any]:
     return [module for module in network.modules() if hasattr(module, "core_attention")]
 
 
-class _Call(torch.nn.Module):
+class _FunctionModule(torch.nn.Module):
     """A function in a module's place."""
 
     def __init__(self, function: Callable[..., torch.Tensor]) -> None:
@@ -70,15 +70,15 @@ class _Call(torch.nn.Module):
         return 0
 
 
-class SharingNetwork(Network):
-    """The peers construct one together. If there are several, running out of memory raises, as it does when padded."""
+class OrchestratedTreeNetwork(Network):
+    """Runs the orchestrator's layers on the prefix tree. The peers construct one together."""
 
-    def __init__(self, padded: OrchestratedEngine, settings: EngineSettings) -> None:
-        self._padded, self._network = padded, unwrapped(padded.chunks[0])
+    def __init__(self, model: OrchestratedModel, settings: EngineSettings) -> None:
+        self._model, self._network = model, unwrapped(model.chunks[0])
         self._owners = _attention_modules(self._network)
-        config, self.place, self.info = self._network.config, padded.place, padded.info
-        self.dtype: torch.dtype = next(self._network.parameters()).dtype
-        self.device = verified(padded.device, self.dtype, config.kv_channels)
+        self.place, self.info, self.dtype = model.place, model.info, model.dtype
+        config = model.config
+        self.device = verified(model.device, self.dtype, config.kv_channels)
         self._rounds = Rounds(self.place, self.device)
         self._key_value_size = 2, max(1, config.num_query_groups // self.place.layout.tp), config.kv_channels
         layers = max(1, *self.place.from_peers(len(self._owners)))
@@ -99,7 +99,7 @@ class SharingNetwork(Network):
     def _run_one_token(self) -> None:
         with torch.no_grad(), megatron_on(self.device):
             if self._network.position_embedding_type == "rope":
-                self._padded.announce_sequence(self.info.max_length)
+                self._model.announce_sequence(self.info.max_length)
                 self._angles = self._network.rotary_pos_emb(self.info.max_length).cpu()
             self.wake()
             config, tp = self._network.config, self.place.layout.tp
@@ -114,9 +114,9 @@ class SharingNetwork(Network):
         with megatron_on(self.device), ExitStack() as stack:
             stack.enter_context(replaced(self._network.config, variable_seq_lengths=True))
             if self._angles is not None:
-                stack.enter_context(replaced(self._network, rotary_pos_emb=_Call(self._angles_by_depth)))
+                stack.enter_context(replaced(self._network, rotary_pos_emb=_FunctionModule(self._angles_by_depth)))
             for layer, owner in enumerate(self._owners):
-                stack.enter_context(replaced(owner, core_attention=_Call(self._attention_of(layer))))
+                stack.enter_context(replaced(owner, core_attention=_FunctionModule(self._attention_of(layer))))
             yield
 
     def needs_round(self, has_work: bool) -> bool:
@@ -126,27 +126,23 @@ class SharingNetwork(Network):
         self._rounds.run(steps, self._run_schedule)
 
     def wake(self) -> None:
-        self._padded.wake()
+        self._model.wake()
         if self._cache is None:
             size = len(self._owners), self.cache_tokens, *self._key_value_size
             self._cache = self.device.allocate_cache(size, self.dtype)
 
     def sleep(self) -> None:
         self._cache = None
-        self._padded.sleep()
+        self._model.sleep()
 
     def _run_schedule(self, steps: Sequence[Step]) -> None:
-        def forward_step(steps: Iterator[Step], _: Any) -> tuple[torch.Tensor, Callable[..., None]]:
-            step = next(steps)
-            if len(self.place.peer_ranks) > 1:
-                output = self._forward(step)
-            else:
-                output = step.attempt(lambda: self._forward(step), 1, len(step.batch.tokens), self.info.outputs)
+        def forward(step: Step, chunk: Any) -> torch.Tensor:
+            output = self._model.attempt(step, chunk, lambda: self._forward(step), 1, len(step.batch.tokens))
             if self.place.speaks_for_replica:
                 step.report(output[0, step.on_device(step.batch.read_rows)].float())
-            return output, lambda output, non_loss_data=True: None
+            return output
 
-        self._padded.run_schedule(forward_step, steps, lines=1, width=self.place.layout.tp)  # stages send their shapes
+        self._model.run_schedule(forward, steps, lines=1, width=self.place.layout.tp)  # stages send their shapes
 
     def _forward(self, step: Step) -> torch.Tensor:
         batch, head_size = step.batch, self._key_value_size[2]
@@ -154,11 +150,11 @@ class SharingNetwork(Network):
         depths = np.pad(rows_of([(span.keys - span.queries, span.keys) for span in batch.spans]), filler)
         tokens = step.on_device(np.pad(batch.tokens, filler)).long()
         attention = self.device.prepare_attention(AttentionSpans(batch.spans), self.dtype, head_size)
-        self._padded.announce_sequence(len(tokens))
+        self._model.announce_sequence(len(tokens))
         self._current = len(batch.tokens), attention, CacheTraffic(step), torch.from_numpy(depths)
         try:
             positions = step.on_device(depths)[None]
-            return self._padded.chunks[0](input_ids=tokens[None], position_ids=positions, attention_mask=None)
+            return self._model.chunks[0](input_ids=tokens[None], position_ids=positions, attention_mask=None)
         finally:
             self._current = None
 

@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Request, as_requests
+from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Request
 from mindspeed_reward.engine.packing.balance import cut_into_pieces
 from mindspeed_reward.engine.packing.holders import Holders, marks_of
 from mindspeed_reward.engine.packing.images import ImageTokens
 from mindspeed_reward.engine.packing.sizes import smallest_piece
-from mindspeed_reward.engine.packing.tree import PrefixTree, Tokens
+from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.engine.settings import Layout
 from mindspeed_reward.errors import RankError
 from mindspeed_reward.runtime.cancellation import interrupted_by
@@ -70,7 +68,7 @@ class _Work(NamedTuple):
     outcome: Future[EngineResult]
 
 
-class Dealer:
+class ReplicaDispatcher:
     """An engine. The threads that wait in `run` do the dealing, for every call, and the oldest call goes first."""
 
     def __init__(
@@ -91,11 +89,11 @@ class Dealer:
                 self._start(number)
             self.info, *_ = [started.result() for started in self._started.values()]
         except BaseException:
-            Dealer.close(self)
+            ReplicaDispatcher.close(self)
             raise
 
-    def run(self, sequences: Sequence[Tokens | Request], response_starts: Sequence[int] | None = None) -> EngineResult:
-        return self.run_overlapping(as_requests(sequences, response_starts), lambda: None)
+    def run(self, requests: Sequence[Request]) -> EngineResult:
+        return self.run_overlapping(requests, lambda: None)
 
     def run_overlapping(self, requests: Sequence[Request], halfway: Callable[[], object]) -> EngineResult:
         """If the caller is cancelled, its pieces stop early, and their replicas are free once this raises."""
@@ -111,7 +109,7 @@ class Dealer:
                 self._stop(call)
         if call.failure:
             raise call.failure
-        return self._join(call)
+        return EngineResult.joined(len(requests), ((piece.places, result) for piece, result in call.results))
 
     def sleep(self) -> None:
         self._tell_all("sleep")
@@ -140,15 +138,6 @@ class Dealer:
             replicas = max(1, len(self._loaded()))
         pieces = cut_into_pieces(PrefixTree.build(sequences), replicas, self._key_cost, self._smallest)
         return [_Piece(places, marks_of(sequences[places[0]])) for places in pieces]
-
-    def _join(self, call: _Call) -> EngineResult:
-        values = np.full((len(call.requests), self.info.outputs), np.nan, dtype=np.float32)
-        errors, reads = {}, {}
-        for piece, result in call.results:
-            values[piece.places] = result.values
-            errors.update({piece.places[member]: cause for member, cause in result.errors.items()})
-            reads.update({piece.places[member]: found for member, found in result.reads.items()})
-        return EngineResult(values, sum(result.tokens_computed for _, result in call.results), errors, reads)
 
     def _announce(self, _: object = None) -> None:
         with self._changed:

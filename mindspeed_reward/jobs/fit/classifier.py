@@ -13,13 +13,12 @@ from mindspeed_reward.engine.checkpoints.transformers_loading import (
     is_decoder,
     load_config,
     load_model,
-    quiet_transformers,
 )
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.errors import ModelError
-from mindspeed_reward.model_folders import ADAPTER_CONFIG
-from mindspeed_reward.tokens.encoding import load_tokenizer
+from mindspeed_reward.model_folders import ADAPTER_CONFIG, quiet_transformers
 from mindspeed_reward.tokens.image_inputs import load_processor
+from mindspeed_reward.tokens.loading import model_tokenizer
 
 _OF_THE_OLD_HEAD = ("auto_map", "value_head_prefix", "normalize_reward", "mean", "std")
 
@@ -42,7 +41,7 @@ def check_backbone(backbone: Path) -> None:
 
 def save_classifier(backbone: Path, head: NDArray[np.float32], folder: Path, last_tokens: Collection[int] = ()) -> None:
     """The backbone keeps its type, and the head is float32. `last_tokens` are those that rows end with."""
-    config, tokenizer = load_config(backbone), load_tokenizer(backbone)
+    config, tokenizer = load_config(backbone), model_tokenizer(backbone)
     config.id2label, config.label2id = {0: "reward"}, {"reward": 0}
     for name in _OF_THE_OLD_HEAD:
         vars(config).pop(name, None)
