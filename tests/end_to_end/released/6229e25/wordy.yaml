@@ -1,0 +1,2 @@
+scorers:
+  long: {type: length, target: 200}
