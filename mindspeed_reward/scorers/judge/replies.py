@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from mindspeed_reward.messages import THINK_CLOSE, THINK_OPEN
 from mindspeed_reward.scorers.judge.verdicts import Verdicts
+from mindspeed_reward.thinking import THINK_CLOSE, THINK_OPEN, THINKING_MARKERS, with_think_tags
 from mindspeed_reward.types import Score
 
 _LABEL = r"(?:score|rating|verdict|评分|得分|分数)"
@@ -60,7 +60,8 @@ class ReplyReader:
 
     def read(self, text: str, material: str = "") -> Score | None:
         """The verdict, or None if there is none of the judge's own. `material` is what it was shown of the row."""
-        text, material = text.rstrip(), html.unescape(material)
+        text = with_think_tags(text).rstrip()
+        material = html.unescape(material)
         if not self._has_pattern:
             text, material = _without_emphasis(text).rstrip(), _without_emphasis(material)
         start = text.rfind(THINK_CLOSE) + len(THINK_CLOSE) if THINK_CLOSE in text else 0
@@ -84,7 +85,8 @@ class ReplyReader:
         is_introduced = bool(lead) and not lead.endswith(tuple(".!?。！？"))
         rivals = [mention for mention in own if mention.score.value not in (None, last.score.value)]
         # The judge may have closed its thinking by quoting the row's own tag.
-        rivals = [mention for mention in rivals if mention.start >= start or THINK_CLOSE in material]
+        if not any(closer in material for _, closer in THINKING_MARKERS):
+            rivals = [mention for mention in rivals if mention.start >= start]
         if any(shown.score.value == last.score.value for shown in self._mentions(material, last.form)):
             if last.form == "json":  # a block after prose is how a quotation looks too
                 return bool(rivals or lead)
