@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from transformers import LlamaConfig, LlamaForSequenceClassification
 
 from benchmarks.speed_report import FLOAT32_TOLERANCE
-from mindspeed_reward.engine.interface import Engine, Task, Tokens
+from mindspeed_reward.engine.interface import Engine, Request, Task, Tokens
 from mindspeed_reward.engine.launch.opening import open_engine
 from mindspeed_reward.engine.settings import EngineSettings
 
@@ -33,7 +33,7 @@ def save_model(folder: Path, context: int) -> None:
 
 def timed(engine: Engine, rows: list[Tokens]) -> tuple[float, NDArray[np.float32]]:
     started = time.perf_counter()
-    values = engine.run(rows).values
+    values = np.stack(engine.run([Request(row) for row in rows]).arrays)
     return time.perf_counter() - started, values
 
 

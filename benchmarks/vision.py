@@ -18,8 +18,8 @@ import torch
 import transformers
 
 from mindspeed_reward import Pipeline
-from mindspeed_reward.engine.checkpoints.classifier import save_classifier
 from mindspeed_reward.engine.checkpoints.hub import locate_model
+from mindspeed_reward.jobs.fit.classifier import save_classifier
 
 QUESTION = "Describe this picture, and say what matters most in it."
 SUBJECTS = ("a chart", "a street", "two cats", "a page of text", "a map", "a kitchen", "a bridge", "a crowd")

@@ -45,6 +45,8 @@ class ModelScorer(NetworkScorer):
 
     Settings: TypeAlias = ModelSettings
     task = Task.REWARD
+    has_natural_zero = False
+    reads_every_turn = False  # it reads the whole conversation, whoever wrote each turn
 
     def _check_model(self, tokenizer: Any) -> None:
         self._config = config = describe(self.folder)

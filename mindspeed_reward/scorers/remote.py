@@ -11,6 +11,7 @@ from pydantic import Field
 
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.images import Image
+from mindspeed_reward.rows.binary_results import MEDIA_TYPE, unpack_results
 from mindspeed_reward.rows.groups import assemble_groups
 from mindspeed_reward.rows.sending import sample_as_row
 from mindspeed_reward.runtime.http import CallError, Endpoint, RetryableError, read_secret
@@ -19,25 +20,30 @@ from mindspeed_reward.runtime.loop import run_together
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
 from mindspeed_reward.settings import Number
-from mindspeed_reward.types import Score
+from mindspeed_reward.types import Score, TokenArrays, as_arrays
 
 # The server refuses a whole request for its size, or for one bad row.
 _REFUSALS = (400, 413, 422)
+_MAX_REPLY_MB = 2048
 
 
 class RemoteSettings(Scorer.Settings, EndpointSettings):
     free_keys = FREE_KEYS | {"batch_size"}
 
     type: str = "remote"
+    # The address of the server, such as http://127.0.0.1:8000.
     url: Url
-    # None is MINDSPEED_REWARD_TOKEN, which may be unset.
+    # The environment variable that holds its token. By default it is MINDSPEED_REWARD_TOKEN, which may be unset.
     token_env: VariableName | None = None
-    # Rows in one request.
+    # The most rows in one request. A larger group still goes whole.
     batch_size: int = Field(default=64, ge=1)
+    # The seconds that one attempt may take.
     request_timeout: Number = Field(default=600, gt=0)
 
 
 class RemoteScorer(Scorer):
+    """The `remote` scorer."""
+
     Settings: TypeAlias = RemoteSettings
     applies_timeout = True
     reads_token_ids = True
@@ -45,7 +51,8 @@ class RemoteScorer(Scorer):
     def __init__(self, settings: RemoteSettings) -> None:
         super().__init__(settings)
         token = read_secret(settings.token_env, "MINDSPEED_REWARD_TOKEN")
-        self._endpoint = Endpoint(settings.url, "/v1/score", settings, token, settings.timeout, 1024)
+        decoders = {MEDIA_TYPE: unpack_results}
+        self._endpoint = Endpoint(settings.url, "/v1/score", settings, token, settings.timeout, _MAX_REPLY_MB, decoders)
 
     async def score_batch(self, samples: list[Sample]) -> list[Score]:
         batches = _batches(samples, self.settings.batch_size)
@@ -110,10 +117,21 @@ def _halves(samples: list[Sample]) -> tuple[list[Sample], list[Sample]]:
 
 
 def _as_score(result: Mapping[str, Any]) -> Score:
-    extras = {key: result[key] for key in ("scores", "errors", "extras") if result.get(key)}
+    extras = {key: result[key] for key in ("scores", "errors", "extras", "turns", "turn_ends") if result.get(key)}
     if result["status"] == "skipped":
         return Score()
     if result["status"] == "ok":
-        return Score(float(result["reward"]), extras=extras)
+        reason = "This is the server's reward. Its scorers' scores are in the extras."
+        return Score(float(result["reward"]), extras=extras, reason=reason, tokens=_arrays(result.get("tokens") or {}))
     causes = "; ".join(f"{name}: {error}" for name, error in result["errors"].items())
     return Score(error=f"the row failed on the server ({causes})", extras=extras)
+
+
+def _arrays(by_teacher: Mapping[str, Mapping[str, Any]]) -> TokenArrays | None:
+    """The arrays of the teacher that scored a row. Where several did, a key is `teacher/key`."""
+    named = {
+        key if len(by_teacher) == 1 else f"{teacher}/{key}": array
+        for teacher, arrays in by_teacher.items()
+        for key, array in arrays.items()
+    }
+    return as_arrays(named) if named else None

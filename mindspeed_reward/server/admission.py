@@ -1,4 +1,4 @@
-"""Who may ask, and how much: the token, and the limits on bodies and the queue."""
+"""Who may ask, and how much: the token, and the limits on bodies, replies and the queue."""
 
 import asyncio
 import base64
@@ -19,9 +19,13 @@ _BODIES_IN_FLIGHT = 4  # of the largest size
 _BODY_SECONDS = 60.0
 _BODY_SECONDS_WHEN_STOPPING = 2.0
 _POLL_SECONDS = 0.25
+# About what one log-probability takes in a reply, with its token id.
+_BINARY_VALUE_BYTES, _JSON_VALUE_BYTES = 8, 32
 
 
 class Refusal(Exception):
+    """An answer other than 200, with its cause."""
+
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -64,11 +68,12 @@ class Claim:
 class Backlog:
     """The bytes and responses accepted and not yet answered. Used on the event loop alone."""
 
-    def __init__(self, max_body_mb: float, max_queue: int) -> None:
+    def __init__(self, max_body_mb: float, max_queue: int, max_reply_mb: float) -> None:
         self.max_rows = max_queue
         self.rows = 0
         self._max_body_mb = max_body_mb
         self._max_body = int(max_body_mb * 2**20)
+        self._max_reply_mb = max_reply_mb
         self._size = 0
         self._last_call = math.inf
 
@@ -116,6 +121,16 @@ class Backlog:
         self._check_room(count)
         claim.rows += count
         self.rows += count
+
+    def check_reply(self, values: int, is_binary: bool) -> None:
+        """Refuse a request whose reply would be too large with this many log-probabilities."""
+        megabytes = values * (_BINARY_VALUE_BYTES if is_binary else _JSON_VALUE_BYTES) / 2**20
+        if megabytes > self._max_reply_mb:
+            raise Refusal(
+                413,
+                f"The reply's {values:,} log-probabilities would take about {megabytes:,.0f} MB, and the limit is "
+                f"{self._max_reply_mb:,g} MB. Send fewer rows, ask for a smaller K, or raise --max-reply-mb.",
+            )
 
     def _check_body(self, size: int) -> None:
         if size > self._max_body:

@@ -1,29 +1,43 @@
-"""The routes."""
+"""The server's routes."""
 
 import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mindspeed_reward.errors import InputError, RewardError, RowError
-from mindspeed_reward.pipeline.stream import RowStream, submitted
+from mindspeed_reward.rows.binary_results import MEDIA_TYPE, pack_results
 from mindspeed_reward.sample import Sample
-from mindspeed_reward.server.admission import Backlog, Refusal, check_caller, parse_body, unavailable
+from mindspeed_reward.server.admission import (
+    Backlog,
+    Claim,
+    Refusal,
+    check_caller,
+    check_row_count,
+    parse_body,
+    unavailable,
+)
 from mindspeed_reward.server.classify import TokenCounter
 from mindspeed_reward.server.metrics import Metrics
-from mindspeed_reward.server.protocols import PROTOCOLS, Body, Protocol
+from mindspeed_reward.server.protocols import PROTOCOLS, Body
+from mindspeed_reward.server.reply_sizes import least_values, values_in
+from mindspeed_reward.server.teachers.directory import TEACHER_ROUTES, TeacherCall, Teachers
+from mindspeed_reward.sharing import Host, submitted
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+# Takes the route, the request, its body, and its share of the queue.
+_Answer = Callable[[str, Request, bytearray, Claim], Awaitable[Response]]
 
 # Past these sizes, reading and writing JSON would hold up the other requests.
 _INLINE_BYTES = 64 * 2**10
@@ -31,34 +45,50 @@ _INLINE_ROWS = 64
 
 
 class Service:
-    """Answers 503 until it is given its `stream`."""
+    """The HTTP application. It answers 503 until `open` has given it a pipeline."""
 
     def __init__(self, backlog: Backlog, token: str | None) -> None:
-        self.stream: RowStream | None = None
         self._backlog = backlog
         self._token = token
+        self._host: Host | None = None
         self._metrics = Metrics(lambda: backlog.rows)
         # Submitting can block. One thread keeps the requests in their order of arrival.
         self._intake = ThreadPoolExecutor(1, "reward-intake")
+
+    def open(self, host: Host, teacher_name: str | None = None) -> None:
+        self._teachers = Teachers(host.runner, teacher_name)
+        self._digests = host.runner.digests
+        self._host = host
 
     def app(self) -> FastAPI:
         # The generated pages would load scripts from another host.
         app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused, HTTPException: _no_such_route})
         for route in PROTOCOLS:
-            app.add_route(route, self._score, ["POST"])
+            app.add_route(route, partial(self._post, route, self._score), ["POST"])
         app.add_route("/seed_session", self._seed_session, ["POST"])
-        app.add_route("/health", self._health, ["GET"])
         app.add_route("/metrics", self._show_metrics, ["GET"])
+        # The second is for a client that can change only its URL, and must pick one of several teachers.
+        for start in ("", "/teachers/{teacher}"):
+            for route in TEACHER_ROUTES:
+                app.add_route(start + route, partial(self._post, route, self._teach), ["POST"])
+            app.add_route(start + "/v1/models", self._list_teachers, ["GET"])
+            app.add_route(start + "/health", self._health, ["GET"])
+            app.add_route(start + "/health_generate", self._health, ["GET"])
         return app
 
-    def _ready_stream(self) -> RowStream:
-        if self.stream is None:
+    def _ready_host(self) -> Host:
+        if self._host is None:
             raise unavailable("The scorers are still loading. Wait until GET /health answers 200.")
-        return self.stream
+        return self._host
 
     async def _health(self, request: Request) -> Response:
-        self._ready_stream()
-        return _json({"status": "ok"})
+        self._ready_host()
+        return _json({"status": "ok", "digests": self._digests})
+
+    async def _list_teachers(self, request: Request) -> Response:
+        check_caller(request, self._token)
+        self._ready_host()
+        return _json(self._teachers.listing(request.path_params.get("teacher")))
 
     async def _seed_session(self, request: Request) -> Response:
         """NeMo Gym's agents call it before each episode. We keep no state."""
@@ -67,14 +97,19 @@ class Service:
 
     async def _show_metrics(self, request: Request) -> Response:
         check_caller(request, self._token)
-        if self.stream is not None:
-            self._metrics.add_counts(await asyncio.to_thread(self.stream.runner.metrics))
+        if self._host is not None:
+            self._metrics.add_counts(await asyncio.to_thread(self._host.runner.metrics))
         return Response(self._metrics.text(), media_type="text/plain; version=0.0.4")
 
-    async def _score(self, request: Request) -> Response:
-        route, started = request.scope["path"], time.monotonic()
+    async def _post(self, route: str, answer: _Answer, request: Request) -> Response:
+        """Admit a request, have it answered, and count it. Any error becomes a refusal."""
+        started = time.monotonic()
         try:
-            response = await self._answer(request, PROTOCOLS[route])
+            check_caller(request, self._token)
+            self._ready_host()
+            with self._backlog.claim() as claim:
+                raw = await self._backlog.read_body(request, claim)
+                response = await answer(route, request, raw, claim)
         except Exception as error:
             refusal = _as_refusal(error)
             # OpenRLHF swallows errors, so this line may be the only sign of one.
@@ -83,29 +118,47 @@ class Service:
         self._metrics.add_request(route, response.status_code, time.monotonic() - started)
         return response
 
-    async def _answer(self, request: Request, protocol: Protocol) -> Response:
-        check_caller(request, self._token)
-        stream = self._ready_stream()
+    async def _score(self, route: str, request: Request, raw: bytearray, claim: Claim) -> Response:
+        host = self._ready_host()
+        protocol = PROTOCOLS[route]
+        gives_arrays = route == "/v1/score"
+        is_binary = gives_arrays and MEDIA_TYPE in request.headers.get("accept", "")
 
-        def read(raw: bytearray) -> tuple[Body, list[Sample]]:
+        def read() -> tuple[Body, list[Sample]]:
             body = parse_body(raw)
-            return body, protocol.read(body, stream.config, self._backlog.max_rows)
+            return body, protocol.read(body, host.config, self._backlog.max_rows)
 
-        with self._backlog.claim() as claim:
-            raw = await self._backlog.read_body(request, claim)
-            body, samples = await _run(lambda: read(raw), inline=len(raw) <= _INLINE_BYTES)
-            self._backlog.add_rows(len(samples), claim)
-            rewards = await _unless_client_leaves(request, submitted(lambda: stream.submit(samples), self._intake))
+        body, samples = await _run(read, inline=len(raw) <= _INLINE_BYTES)
+        # The arrays are made even for a route that does not give them.
+        self._backlog.check_reply(least_values(samples, host.config), is_binary or not gives_arrays)
+        self._backlog.add_rows(len(samples), claim)
+        rewards = await _unless_client_leaves(request, submitted(lambda: host.submit(samples), self._intake))
         self._metrics.add_rewards(rewards)
-        given: list[Any] = [body, rewards, stream.config]
-        inline = len(rewards) <= _INLINE_ROWS and len(raw) <= _INLINE_BYTES
+        values = values_in(rewards) if gives_arrays else 0
+        self._backlog.check_reply(values, is_binary)
+        if is_binary and values:
+            return Response(await asyncio.to_thread(pack_results, rewards), media_type=MEDIA_TYPE)
+        given: list[Any] = [body, rewards, host.config]
+        inline = len(rewards) <= _INLINE_ROWS and len(raw) <= _INLINE_BYTES and not values
         if protocol.counts_tokens:
             given.append(await _run(lambda: self._counter.count(samples), inline=not self._counter.has_model))
         return await _run(lambda: _json(protocol.answer(*given)), inline=inline)
 
+    async def _teach(self, route: str, request: Request, raw: bytearray, claim: Claim) -> Response:
+        def read() -> TeacherCall:
+            body = TEACHER_ROUTES[route].parse(parse_body(raw))
+            check_row_count(len(body.sequences()), self._backlog.max_rows)
+            return self._teachers.call(body, request.path_params.get("teacher"))
+
+        call = await asyncio.to_thread(read)
+        self._backlog.check_reply(call.value_count, is_binary=False)
+        self._backlog.add_rows(len(call.sequences), claim)
+        scores = await _unless_client_leaves(request, submitted(call.start, self._intake))
+        return StreamingResponse(call.reply(scores), media_type="application/json")
+
     @cached_property
     def _counter(self) -> TokenCounter:
-        return TokenCounter(self._ready_stream().runner)
+        return TokenCounter(self._ready_host().runner)
 
     def close(self) -> None:
         self._intake.shutdown(wait=False, cancel_futures=True)
@@ -159,5 +212,6 @@ async def _refused(request: Request, refusal: Refusal) -> Response:
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    routes = ", ".join([*(f"POST {route}" for route in PROTOCOLS), "GET /health", "GET /metrics"])
+    posts = (f"POST {route}" for route in (*PROTOCOLS, *TEACHER_ROUTES))
+    routes = ", ".join([*posts, "GET /v1/models", "GET /health", "GET /metrics"])
     return _json({"error": f"{error.detail}. The routes are {routes}."}, error.status_code, error.headers)

@@ -16,9 +16,9 @@ from fastapi import FastAPI
 from mindspeed_reward.errors import RefusedError, RewardError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.runner import Runner
-from mindspeed_reward.pipeline.stream import RowStream
 from mindspeed_reward.server.admission import Backlog
 from mindspeed_reward.server.app import Service
+from mindspeed_reward.sharing import Host
 
 logger = logging.getLogger(__name__)
 
@@ -52,14 +52,20 @@ def warn_if_exposed(host: str, config: PipelineConfig, token: str | None) -> Non
 
 
 def serve(
-    listener: socket.socket, config: PipelineConfig, backlog: Backlog, token: str | None, say: Callable[[str], None]
+    listener: socket.socket,
+    config: PipelineConfig,
+    backlog: Backlog,
+    token: str | None,
+    say: Callable[[str], None],
+    teacher_name: str | None = None,
 ) -> None:
     """Answer on `listener` until SIGTERM or Ctrl-C. Call it from the main thread."""
     host, port = listener.getsockname()[:2]
     warn_if_exposed(host, config, token)
     with closing(Service(backlog, token)) as service, _http_thread(service.app(), listener) as (server, thread):
-        service.stream = stream = RowStream(Runner(config))
-        with closing(stream), _stop_requests() as requests:
+        pipeline = Host(Runner(config))
+        with closing(pipeline), _stop_requests() as requests:
+            service.open(pipeline, teacher_name)
             say(f"Ready on http://{f'[{host}]' if ':' in host else host}:{port}")
             _wait(lambda: len(requests) > 0 or not thread.is_alive())
             if not requests:

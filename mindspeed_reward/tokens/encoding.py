@@ -80,6 +80,7 @@ class Encoder:
         max_length: int,
         *,
         truncate: bool,
+        may_truncate: bool = True,
         find_responses: bool = False,
         asks: bool = False,
         turn_end: TurnEnd = "template",
@@ -90,7 +91,8 @@ class Encoder:
         self._vocab_size = vocab_size
         self._max_length = max_length
         self._truncate = truncate
-        self._too_long = f"longer than the limit of {max_length}; set overlong to truncate to score the ending"
+        advice = "; set overlong to truncate to score the ending" if may_truncate else ""
+        self._too_long = f"longer than the limit of {max_length}{advice}"
         self._find_responses = find_responses
         # Each sample is a prompt, which the model is about to answer.
         self._asks = asks
@@ -284,10 +286,6 @@ class Encoder:
         start = max(0, start - dropped)
         if dropped and self.reads_pairs:
             tokens[0], start = ids[0], max(1, start)
-        if self._find_responses:
-            start = max(1, start)  # nothing predicts a first token
-            if start >= len(tokens):
-                raise EncodingError("the response has no token to predict")
         return Encoded(tokens, start, dropped)
 
 

@@ -17,13 +17,13 @@ from mindspeed_reward.engine.devices import open_device
 from mindspeed_reward.engine.devices.base import Device
 from mindspeed_reward.engine.interface import Engine, Task
 from mindspeed_reward.engine.networks.orchestrated.batches import BatchRules
-from mindspeed_reward.engine.networks.orchestrated.choosing import sharing_if_exact
-from mindspeed_reward.engine.networks.orchestrated.engine import OrchestratedEngine
+from mindspeed_reward.engine.networks.orchestrated.choosing import orchestrated_engine
 from mindspeed_reward.engine.parallel import Place, current_place, join_world
 from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ModelError
 from mindspeed_reward.model_folders import read_json
+from mindspeed_reward.scorers.neural.trial_inputs import FolderTrialInputs
 from mindspeed_reward.tokens.loading import load_tokenizer, model_tokenizer
 from mindspeed_reward.workers.placement import Placement
 from mindspeed_reward.workers.plan import Plan, checkpoint_path
@@ -61,7 +61,9 @@ def join_own_world(plan: Plan, placement: Placement) -> World:
         folder = plan.folder
         checkpoint = _checkpoint(folder, plan.megatron_config, settings)
         stage_layers = stage_layers_from_arguments(plan.megatron_config) if checkpoint else None
-        return build_replica(checkpoint or folder, settings, Task.REWARD, device, place, stage_layers)
+        trial_inputs = FolderTrialInputs(folder)
+        model = checkpoint or folder
+        return build_replica(model, settings, Task.REWARD, device, place, stage_layers, trial_inputs=trial_inputs)
 
     return World(device, place, load_engine, lambda: _tokenizer(plan))
 
@@ -120,8 +122,9 @@ def join_orchestrators_world(
     def load_engine() -> Engine | None:
         if plan.network is None or checkpoint is None:
             return None
-        padded = OrchestratedEngine(modules, model_provider, checkpoint, rules, device, place)
-        return sharing_if_exact(padded, plan.network, plan.megatron_config)
+        return orchestrated_engine(
+            modules, model_provider, checkpoint, rules, device, place, plan.network, plan.megatron_config
+        )
 
     return World(device, place, load_engine, lambda: _tokenizer(plan))
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from mindspeed_reward.engine.interface import Engine, EngineInfo, EngineResult, Request, Tokens, as_requests
+from mindspeed_reward.engine.interface import Engine, EngineInfo, EngineResult, Request
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.workers.heartbeat import RankMonitor, describe_error, rebuild_error
 
@@ -57,8 +57,7 @@ class Relay:
         assert self._engine is not None
         return self._engine.info
 
-    def run(self, sequences: Sequence[Tokens | Request], response_starts: Sequence[int] | None = None) -> EngineResult:
-        requests = as_requests(sequences, response_starts)
+    def run(self, requests: Sequence[Request]) -> EngineResult:
         with self._in_lockstep():
             if self.leads and self._group is not None:
                 self._send(("run", requests))

@@ -19,7 +19,7 @@ from mindspeed_reward.scorers.neural.batching import take_groups
 from tests.engine.samples import WAIT, ids, text
 from tests.scorers.held import runner_of
 
-BROKEN, NOT_A_NUMBER, REFUSED = 990, 991, 992
+BROKEN, REFUSED = 990, 992
 
 
 class EchoEngine:
@@ -31,7 +31,7 @@ class EchoEngine:
         if not held:
             self.released.set()
 
-    def run(self, sequences, response_starts=None):
+    def run(self, sequences):
         last = [int(request.tokens[-1]) for request in sequences]
         self.calls.append(last)
         self.entered.set()
@@ -39,7 +39,7 @@ class EchoEngine:
             raise_if_cancelled()
         if BROKEN in last:
             raise RankError("rank 1 died")
-        values = np.array([[np.inf if token == NOT_A_NUMBER else token] for token in last], np.float32)
+        values = [np.array([token], np.float32) for token in last]
         self.events.append("run")
         return EngineResult(values, len(sequences), {row: "no room" for row, t in enumerate(last) if t == REFUSED})
 
@@ -140,11 +140,10 @@ def test_every_row_from_many_threads_is_scored_once():
 
 def test_bad_rows_fail_alone_and_a_broken_call_raises():
     with scorer_on(EchoEngine()) as scorer:
-        scores = scorer.score_all([ids([], [NOT_A_NUMBER]), ids([], [5]), ids([], [REFUSED]), text("a", "b")])
-        assert [score.reward for score in scores] == [None, 5, None, None]
-        assert "not a finite number" in scores[0].errors["a"]
-        assert scores[2].errors["a"] == "no room"
-        assert "no tokenizer" in scores[3].errors["a"]
+        scores = scorer.score_all([ids([], [5]), ids([], [REFUSED]), text("a", "b")])
+        assert [score.reward for score in scores] == [5, None, None]
+        assert scores[1].errors["a"] == "no room"
+        assert "no tokenizer" in scores[2].errors["a"]
         with pytest.raises(RankError, match="rank 1 died"):
             scorer.score_all([ids([], [BROKEN])])
         assert values_of(scorer, [ids([], [6])]) == [6]

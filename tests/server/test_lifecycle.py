@@ -115,7 +115,7 @@ def unfinished_request(size):
 
 def test_bodies_that_never_end_are_bounded_in_size_and_time(monkeypatch):
     monkeypatch.setattr(admission, "_BODY_SECONDS", 0.2)
-    backlog, statuses = admission.Backlog(max_body_mb=1, max_queue=10), []
+    backlog, statuses = admission.Backlog(max_body_mb=1, max_queue=10, max_reply_mb=1), []
 
     async def send():
         with backlog.claim() as claim:

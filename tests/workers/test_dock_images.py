@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from mindspeed_reward import Scorer
-from mindspeed_reward.engine.checkpoints.classifier import save_classifier
 from mindspeed_reward.errors import ConfigError, RowError
+from mindspeed_reward.jobs.fit.classifier import save_classifier
 from tests.engine.networks.seeing import picture, reference_states, save_idefics
 from tests.tiny_models import tiny_tokenizer
 from tests.workers.in_process import LocalDock, cells_of, opened, scored_dock

@@ -59,13 +59,13 @@ def check_exactness(subject: Subject) -> Iterator[Check]:
     def cold(engine: Engine) -> ArrayLike:
         result = run_rows(engine, groups)
         computed.append(result.tokens_computed)
-        return result.values[:, 0]
+        return np.concatenate(result.arrays)
 
     def cached(engine: Engine) -> ArrayLike:
         result = run_rows(engine, groups)
         if computed and result.tokens_computed >= computed[-1]:
             raise RowError("no token came from the cache")
-        return result.values[:, 0]
+        return np.concatenate(result.arrays)
 
     def reordered(engine: Engine) -> ArrayLike:
         calls = [_scores([groups[row] for row in part], engine) for part in np.array_split(order, 3)]
@@ -93,7 +93,7 @@ def check_exactness(subject: Subject) -> Iterator[Check]:
         _Case(f"{len(branches):,} branches", partial(_scores, branches), lambda peer: peer.score(branches, 64)),
         _Case(
             f"a {len(long):,}-token row",
-            lambda engine: run_rows(engine, [long], reads).reads[0][:, 0],
+            lambda engine: run_rows(engine, [long], reads).arrays[0][:, 0],
             lambda peer: peer.score_each_token(long)[reads.start :],
         ),
         _Case("out of memory", short_of_memory, lambda peer: peer.score(crowded)),
@@ -138,7 +138,7 @@ def cause_of(error: Exception) -> str:
 
 
 def _scores(rows: list[list[int]], engine: Engine) -> NDArray[np.float32]:
-    return run_rows(engine, rows).values[:, 0]
+    return np.concatenate(run_rows(engine, rows).arrays)
 
 
 @contextmanager

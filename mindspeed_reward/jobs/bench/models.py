@@ -58,7 +58,7 @@ def save_seeded_model(folder: Path, fields: dict[str, Any], device: torch.device
 
 def benchmark_model(name: str, scratch: Path) -> Path:
     """A reward model's own folder. A language model is saved in `scratch` under a seeded head."""
-    from mindspeed_reward.engine.checkpoints.classifier import save_classifier
+    from mindspeed_reward.jobs.fit.classifier import save_classifier
 
     folder = locate_model(name)
     config = json.loads((folder / "config.json").read_bytes())

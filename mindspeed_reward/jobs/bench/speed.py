@@ -61,7 +61,7 @@ def measure_speed(subject: Subject, say: Callable[[str], None]) -> Speed:
     with ExitStack() as stack:
         engine, peer = stack.enter_context(subject.ours(dtype)), stack.enter_context(subject.transformers(dtype))
         speed = Speed(dtype, _product_rate(subject, dtype))
-        contenders: dict[str, _Contender] = {"ours": lambda rows: run_rows(engine, rows).values[:, 0]}
+        contenders: dict[str, _Contender] = {"ours": lambda rows: np.concatenate(run_rows(engine, rows).arrays)}
         for size in (1, PEER_BATCH) if subject.on_cpu else (1, PEER_BATCH, 4 * PEER_BATCH):
             contenders[f"transformers {size}"] = partial(peer.score, size=size)
         if subject.device.name == "cuda" and find_spec("vllm"):

@@ -15,7 +15,7 @@ from mindspeed_reward.engine.checkpoints.families import read_shape
 from mindspeed_reward.engine.checkpoints.huggingface import HuggingFaceCheckpoint
 from mindspeed_reward.engine.checkpoints.shape import ModelShape
 from mindspeed_reward.engine.devices.base import Device
-from mindspeed_reward.engine.interface import Engine, EngineResult, Request, Task
+from mindspeed_reward.engine.interface import Engine, EngineResult, Head, Request, Task
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.engine.settings import EngineSettings
@@ -55,7 +55,7 @@ class Subject:
 
 
 def run_rows(engine: Engine, rows: Sequence[list[int]], positions: Sequence[int] | None = None) -> EngineResult:
-    result = engine.run([Request(np.array(row, np.int32), positions=positions) for row in rows])
+    result = engine.run([Request(np.array(row, np.int32), Head(positions)) for row in rows])
     if result.errors:
         raise RowError(f"{len(result.errors)} of {len(rows)} rows failed: {next(iter(result.errors.values()))}")
     return result

@@ -75,8 +75,8 @@ def fit(source: str | Path, settings: NetworkSettings, output: Path) -> FitSumma
     output = output.expanduser().resolve()
     pairs = read_pairs(source)
     _check_output(output)
-    from mindspeed_reward.engine.checkpoints.classifier import check_backbone, save_classifier
     from mindspeed_reward.jobs.fit.bradley_terry import assign_folds, fit_head
+    from mindspeed_reward.jobs.fit.classifier import check_backbone, save_classifier
 
     backbone = settings.locate()
     check_backbone(backbone)

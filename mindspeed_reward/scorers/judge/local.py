@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.engine.interface import Request, Task
+from mindspeed_reward.engine.interface import Candidates, Task
 from mindspeed_reward.errors import ConfigError, InputError, ModelError
-from mindspeed_reward.messages import THINK_CLOSE, THINK_OPEN, Message
+from mindspeed_reward.messages import Message
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.judge.question import Question
 from mindspeed_reward.scorers.judge.settings import JudgingSettings
 from mindspeed_reward.scorers.judge.verdicts import Verdicts
 from mindspeed_reward.scorers.neural.network import NetworkScorer
+from mindspeed_reward.thinking import THINK_CLOSE, THINK_OPEN
 from mindspeed_reward.tokens.encoding import Encoded
 from mindspeed_reward.types import Score
 
@@ -65,11 +66,11 @@ class LocalJudge(NetworkScorer):
             )
         self._candidate_ids = list(self._candidates)
 
-    def _request(self, row: Encoded) -> Request:
-        return Request(row.tokens, candidates=self._candidate_ids)
+    def _read(self, row: Encoded) -> Candidates:
+        return Candidates(self._candidate_ids)
 
     def _score(self, row: Encoded, outputs: NDArray[np.float32]) -> Score:
-        candidates = zip(self._candidates.values(), outputs.ravel().tolist(), strict=True)
+        candidates = zip(self._candidates.values(), outputs.tolist(), strict=True)
         return self._verdicts.from_probabilities(candidates, _ADVICE)
 
 

@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_reward.engine.checkpoints.hub import base_folder, locate_model
-from mindspeed_reward.engine.interface import Engine, Replicated, Request, Task
+from mindspeed_reward.engine.interface import Candidates, Engine, Head, LogProbs, Replicated, Request, Task
 from mindspeed_reward.engine.packing.sizes import call_tokens, overlapping_call_rows
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ConfigError
@@ -20,8 +19,10 @@ from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import Scorer
 from mindspeed_reward.scorers.neural.batching import Batcher
 from mindspeed_reward.scorers.neural.shared_engines import SharedEngine, hold_engine
+from mindspeed_reward.scorers.neural.trial_inputs import FolderTrialInputs
 from mindspeed_reward.scorers.settings import folder_or_hub_name
-from mindspeed_reward.tokens.encoding import Encoded, Encoder, EncodingError, load_tokenizer
+from mindspeed_reward.tokens.encoding import Encoded, Encoder, EncodingError
+from mindspeed_reward.tokens.loading import model_tokenizer
 from mindspeed_reward.tokens.turn_ends import TurnEnd
 from mindspeed_reward.types import Score
 
@@ -52,11 +53,17 @@ class NetworkSettings(Scorer.Settings, EngineSettings):
 
 
 class NetworkScorer(Scorer):
-    """With an engine given, nothing is loaded, and closing the engine stays with the caller."""
+    """A scorer that turns samples into tokens, runs them through an engine in batches, and scores the arrays.
+
+    A subclass says what to read from each row (`_read`) and what score the array gives (`_score`).
+    With an engine given, nothing is loaded, and closing the engine stays with the caller.
+    """
 
     task: Task
     # Its samples are prompts, and it reads what the model would answer.
     asks = False
+    # Whether `overlong: truncate` is open to it.
+    may_truncate = True
     applies_timeout = needs_prompt = shares_prompts = loads_slowly = reads_token_ids = True
 
     def __init__(
@@ -69,13 +76,13 @@ class NetworkScorer(Scorer):
             if settings.model is None:
                 raise ConfigError("A scorer that runs a model needs `model`: a hub name or a folder.")
             self.folder = settings.locate()
-            tokenizer = load_tokenizer(self.folder, settings.trust_remote_code) if tokenizer is None else tokenizer
+            tokenizer = model_tokenizer(self.folder, settings.trust_remote_code) if tokenizer is None else tokenizer
         self._check_model(tokenizer)
         if engine is None:
             from mindspeed_reward.engine.launch.opening import open_engine
 
             assert self.folder is not None
-            load = partial(open_engine, self.folder, settings, self.task)
+            load = partial(open_engine, self.folder, settings, self.task, FolderTrialInputs(self.folder))
             self._shared = hold_engine(self.folder, settings, self.task, load)
         else:
             self._shared = SharedEngine(engine)
@@ -90,6 +97,7 @@ class NetworkScorer(Scorer):
                 engine.info.vocab_size,
                 _max_length(settings, engine),
                 truncate=settings.overlong == "truncate",
+                may_truncate=self.may_truncate,
                 find_responses=self.task is Task.LOG_LIKELIHOOD and not self.asks,
                 asks=self.asks,
                 turn_end=self._turn_end(tokenizer),
@@ -119,15 +127,18 @@ class NetworkScorer(Scorer):
     def _encode(self, samples: Sequence[Sample]) -> list[Encoded | EncodingError]:
         return self._encoder.encode(samples)
 
+    def _read(self, row: Encoded) -> Head | LogProbs | Candidates:
+        return Head(row.positions)
+
     def _request(self, row: Encoded) -> Request:
-        needs_start = self.task is Task.LOG_LIKELIHOOD or self._encoder.reads_pairs
-        return Request(row.tokens, row.response_start if needs_start else None, row.positions, images=row.images)
+        pair_start = row.response_start if self._encoder.reads_pairs else None
+        return Request(row.tokens, self._read(row), row.images, row.reusable, pair_start)
 
     def _prepare(self) -> None:
         """Check the settings against the open engine."""
 
-    def _score(self, row: Encoded, outputs: NDArray[np.float32]) -> Score:
-        """The score of a row whose outputs are all finite."""
+    def _score(self, row: Encoded, outputs: NDArray[Any]) -> Score:
+        """The score of a row, from the array that answers its `_read`."""
         raise NotImplementedError
 
     async def score(self, sample: Sample) -> Score:
@@ -158,7 +169,7 @@ class NetworkScorer(Scorer):
             self._shared.release()
 
     def _run(self, rows: Sequence[Encoded], halfway: Callable[[], object]) -> tuple[list[Score], int]:
-        requests = [replace(self._request(row), reusable=row.reusable) for row in rows]
+        requests = [self._request(row) for row in rows]
         if self._overlaps and isinstance(self._engine, Replicated):
             result = self._engine.run_overlapping(requests, halfway)
         else:
@@ -166,13 +177,8 @@ class NetworkScorer(Scorer):
                 result = self._engine.run(requests)
         scores = []
         for position, row in enumerate(rows):
-            outputs = result.reads.get(position, result.values[position])
-            if position in result.errors:
-                score = Score(error=result.errors[position])
-            elif not np.isfinite(outputs).all():
-                score = Score(error="the model's output is not a finite number; check its weights, or try float32")
-            else:
-                score = self._score(row, outputs)
+            error = result.errors.get(position)
+            score = Score(error=error) if error else self._score(row, result.arrays[position])
             score = self._noting_dropped_text(score, row) if row.unseen else score
             scores.append(self._noting_truncation(score, row) if row.dropped else score)
         return scores, result.tokens_computed
