@@ -34,7 +34,19 @@ _DECODER = _COMMON | {
     "tie_word_embeddings": False,
 }
 _QWEN_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "norm_topk_prob": True}
+# Recurrent layers on both sides of attention, so that each stage of a pipeline gets another mix.
+_HYBRID = _DECODER | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_SHARED_EXPERT = _QWEN_EXPERTS | {"shared_expert_intermediate_size": 24}
 FAMILIES = {
+    "qwen3_5": ("qwen3_5_text", _HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _HYBRID | _SHARED_EXPERT),
+    "qwen3_next": ("qwen3_next", _HYBRID | _SHARED_EXPERT),
     "llama": ("llama", _DECODER),
     "qwen2": ("qwen2", _DECODER),
     "qwen3": ("qwen3", _DECODER),
@@ -92,10 +104,13 @@ def _randomise(model, seed):
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("bias"):
             weight.data = 0.3 * noise
+        elif name.endswith("A_log"):  # recurrent heads remember from a few tokens to hundreds
+            weight.data = torch.linspace(-5, 0, len(weight))
         elif weight.dim() == 1:
             weight.data = 1 + 0.3 * noise
         else:
-            weight.data = noise if "embed" in name else noise / weight.shape[1] ** 0.5
+            inputs = weight.shape[-1 if "conv1d" in name else 1]
+            weight.data = noise if "embed" in name else noise / inputs**0.5
 
 
 def _load(auto, folder, dtype=torch.float32):

@@ -29,8 +29,9 @@ def checkpoint_for_megatron(
     reason, is_split = None, settings.parallel.world_size > settings.parallel.copies
     if settings.engine != "transformers":
         try:
-            # Experts that fit on one device gain nothing from Megatron.
-            if is_split or settings.engine == "megatron" or read_shape(folder).experts is None:
+            # Experts that fit on one device gain nothing from Megatron, unless other layers are recurrent.
+            shape = read_shape(folder)
+            if is_split or settings.engine == "megatron" or shape.experts is None or shape.delta_net:
                 return HuggingFaceCheckpoint(folder)
         except UnsupportedModelError as error:
             if settings.engine == "megatron":

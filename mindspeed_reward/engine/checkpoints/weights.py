@@ -23,7 +23,12 @@ class StoredWeights:
         self._changes: dict[str, Change] = {}
         self._strays: list[str] = []
         if self.adapter:
-            self._changes, self._strays = self.adapter.changes_to(self.sizes)
+            # An adapter for a vision-language folder may have been trained on its language model alone.
+            stored_as = {name.replace("language_model.", ""): name for name in self.sizes}
+            changes, self._strays = self.adapter.changes_to(
+                {alias: self.sizes[name] for alias, name in stored_as.items()} | self.sizes
+            )
+            self._changes = {stored_as.get(name, name): change for name, change in changes.items()}
             for name, change in self._changes.items():
                 self.sizes[name] = self.adapter.whole_size(change) or self.sizes[name]
 

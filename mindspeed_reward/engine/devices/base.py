@@ -1,15 +1,19 @@
 """All that differs between a CPU, a GPU and an NPU. The methods here are the plain reference path."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 
-from mindspeed_reward.engine.packing.spans import AttentionSpans
+from mindspeed_reward.engine.packing.spans import NO_STATE, AttentionSpans, Segment
 
 # (queries [queries, heads, size], keys, values [keys, KV heads, size]) -> [queries, heads, size]
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+# (queries, keys [tokens, key heads, key size], values [tokens, value heads, value size], the logarithms of the decays,
+# the strengths [tokens, value heads], states [states, value heads, key size, value size]) -> the shape of the values.
+# The last three are float32. It scales queries and keys to unit length, and writes its segments' targets in `states`.
+DeltaRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -87,9 +91,32 @@ class Device(ABC):
         """Called once a micro-batch, before the layers. What it returns must not synchronise with the host."""
         return reference_attention(spans, self.torch_device)
 
-    def with_stock_attention(self) -> "Device | None":
-        """The device without the optional attention library that it uses, if it uses one."""
+    def prepare_delta_rule(self, segments: Sequence[Segment], dtype: torch.dtype, head_size: int) -> DeltaRule:
+        """As `prepare_attention`, for recurrent layers. `head_size` is the larger of a key's and a value's."""
+        return reference_delta_rule(segments)
+
+    def without_library(self, method: str) -> "Device | None":
+        """The device without the optional library that this method uses, if it uses one."""
         return None
+
+    def convolve(
+        self, inputs: torch.Tensor, tails: torch.Tensor, earlier: torch.Tensor, weight: torch.Tensor
+    ) -> torch.Tensor:
+        """SiLU of a causal convolution of each channel of [tokens, channels], by a float32 [taps, channels].
+
+        `earlier` is [tokens, taps - 1]: the rows before each token, oldest first, in `inputs` followed by `tails`.
+        """
+        rows = torch.cat((inputs, tails))
+        total = inputs * weight[-1]
+        for tap in range(earlier.shape[1]):
+            total.addcmul_(rows.index_select(0, earlier[:, tap]), weight[tap])
+        return F.silu(total, inplace=True).to(inputs.dtype)
+
+    def gated_rms_norm(
+        self, states: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
+        """The norm over the last dimension, times SiLU of the gate."""
+        return self.rms_norm(states, weight, epsilon) * F.silu(gate)
 
     def rms_norm(self, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         """Over the last dimension."""
@@ -154,3 +181,39 @@ def reference_attention(
         return output
 
     return attend
+
+
+def unit_length(heads: torch.Tensor) -> torch.Tensor:
+    """In float32, with the epsilon that gated delta nets are trained with."""
+    wide = heads.float()
+    return wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def reference_delta_rule(segments: Sequence[Segment]) -> DeltaRule:
+    """The gated delta rule by its definition, in float32, a token at a time."""
+
+    def run(
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        log_decays: torch.Tensor,
+        strengths: torch.Tensor,
+        states: torch.Tensor,
+    ) -> torch.Tensor:
+        group = values.shape[1] // keys.shape[1]
+        queries = unit_length(queries).repeat_interleave(group, 1) * keys.shape[2] ** -0.5
+        keys = unit_length(keys).repeat_interleave(group, 1)
+        output = values.new_empty(values.shape)
+        for segment in segments:
+            state = states.new_zeros(states.shape[1:]) if segment.source == NO_STATE else states[segment.source]
+            for token in range(segment.start, segment.end):
+                key = keys[token, :, :, None]
+                state = state * log_decays[token, :, None, None].exp()
+                correction = (values[token] - (key * state).sum(1)) * strengths[token, :, None]
+                state = state + key * correction[:, None]
+                output[token] = (queries[token, :, :, None] * state).sum(1)
+            if segment.target != NO_STATE:
+                states[segment.target] = state
+        return output
+
+    return run

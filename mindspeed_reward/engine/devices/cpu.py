@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from mindspeed_reward.engine.devices.base import Attention, Device
+from mindspeed_reward.engine.devices.base import Attention, DeltaRule, Device
 from mindspeed_reward.engine.devices.cpu_kernels import load_kernels
 from mindspeed_reward.engine.devices.cpu_products import PanelProjection, fastest_projection
-from mindspeed_reward.engine.packing.spans import AttentionSpans
+from mindspeed_reward.engine.devices.delta_rule import chunked_delta_rule
+from mindspeed_reward.engine.packing.spans import AttentionSpans, Segment
 
 _QUERY_BLOCK = 256
 _LARGEST_KEPT_BLOCK = 31 * 2**20
@@ -56,9 +58,27 @@ class CpuDevice(Device):
 
     def prepare_attention(self, spans: AttentionSpans, dtype: torch.dtype, head_size: int) -> Attention:
         kernels = load_kernels(dtype)
-        return (
-            kernels.prepare_attention(spans) if kernels and kernels.can_attend(head_size) else _torch_attention(spans)
-        )
+        if kernels and kernels.can_attend(head_size):
+            return kernels.prepare_attention(spans)
+        return _torch_attention(spans)
+
+    def prepare_delta_rule(self, segments: Sequence[Segment], dtype: torch.dtype, head_size: int) -> DeltaRule:
+        kernels = load_kernels(dtype)
+        if kernels and kernels.can_hold_state(head_size):
+            return kernels.prepare_delta_rule(segments)
+        return chunked_delta_rule(segments, self.torch_device)
+
+    def convolve(
+        self, inputs: torch.Tensor, tails: torch.Tensor, earlier: torch.Tensor, weight: torch.Tensor
+    ) -> torch.Tensor:
+        return (load_kernels(inputs.dtype) or super()).convolve(inputs, tails, earlier, weight)
+
+    def gated_rms_norm(
+        self, states: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
+        if kernels := load_kernels(states.dtype):
+            return kernels.rms_norm(states, weight, epsilon, gate)
+        return super().gated_rms_norm(states, gate, weight, epsilon)
 
     def rms_norm(self, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         kernels = load_kernels(states.dtype)

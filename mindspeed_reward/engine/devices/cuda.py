@@ -5,7 +5,7 @@ torch's are called as operators: `torch.nn.attention.varlen` is newer than clust
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
-from mindspeed_reward.engine.devices.base import Attention, Device, upload
+from mindspeed_reward.engine.devices.base import Attention, DeltaRule, Device, upload
+from mindspeed_reward.engine.devices.delta_rule import chunked_delta_rule, library_delta_rule
 from mindspeed_reward.engine.devices.varlen import KernelCall, varlen_attention
-from mindspeed_reward.engine.packing.spans import AttentionSpans
+from mindspeed_reward.engine.packing.spans import AttentionSpans, Segment
 from mindspeed_reward.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -44,6 +45,18 @@ def _flash_attention_3() -> Callable[..., Any] | None:
     return None
 
 
+@cache
+def _linear_attention() -> Callable[..., Any] | None:
+    """flash-linear-attention's kernel for the gated delta rule, where it is installed."""
+    if not find_spec("fla"):
+        return None
+    try:
+        return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    except Exception as error:  # as with a Triton that is too old for it
+        logger.warning("flash-linear-attention cannot be imported (%s), so recurrent layers use torch.", error)
+        return None
+
+
 class CudaDevice(Device):
     name = "cuda"
     backend = "nccl"
@@ -58,6 +71,7 @@ class CudaDevice(Device):
         generation = torch.cuda.get_device_capability(self.torch_device)[0]
         self._has_flash = generation >= 8 and torch.backends.cuda.is_flash_attention_available()
         self._flash_3 = _flash_attention_3() if generation == 9 else None
+        self._uses_linear_attention = True
 
     def describe(self) -> str:
         properties = torch.cuda.get_device_properties(self.torch_device)
@@ -87,11 +101,21 @@ class CudaDevice(Device):
             most_keys=_MOST_FLASH_KEYS if use_flash else _MOST_EFFICIENT_KEYS,
         )
 
-    def with_stock_attention(self) -> Device | None:
-        if self._flash_3 is None:
-            return None
+    def prepare_delta_rule(self, segments: Sequence[Segment], dtype: torch.dtype, head_size: int) -> DeltaRule:
+        # The library's products round float32 to TF32, and its states have at most 256 rows.
+        suits_library = self._uses_linear_attention and dtype != torch.float32 and head_size <= 256
+        if suits_library and (kernel := _linear_attention()):
+            return library_delta_rule(segments, self.torch_device, kernel)
+        return chunked_delta_rule(segments, self.torch_device)
+
+    def without_library(self, method: str) -> Device | None:
         stock = copy.copy(self)
-        stock._flash_3 = None
+        if method == "prepare_attention" and self._flash_3:
+            stock._flash_3 = None
+        elif method == "prepare_delta_rule" and self._uses_linear_attention and _linear_attention():
+            stock._uses_linear_attention = False
+        else:
+            return None
         return stock
 
     def _flash_3_kernel(self, window: int | None, call: KernelCall) -> Attention:
@@ -173,3 +197,13 @@ class CudaDevice(Device):
 
     def swiglu(self, gate_and_up: torch.Tensor) -> torch.Tensor:
         return _fused().swiglu(gate_and_up)
+
+    def convolve(
+        self, inputs: torch.Tensor, tails: torch.Tensor, earlier: torch.Tensor, weight: torch.Tensor
+    ) -> torch.Tensor:
+        return _fused().convolve(inputs, tails, earlier, weight)
+
+    def gated_rms_norm(
+        self, states: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float
+    ) -> torch.Tensor:
+        return _fused().gated_rms_norm(states, gate, weight, epsilon)

@@ -4,7 +4,7 @@ import logging
 import logging.config
 import secrets
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from importlib import import_module
@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-from mindspeed_reward.engine.devices.base import Attention, Device
+from mindspeed_reward.engine.devices.base import Attention, DeltaRule, Device
+from mindspeed_reward.engine.devices.delta_rule import chunked_delta_rule
 from mindspeed_reward.engine.devices.varlen import KernelCall, varlen_attention
-from mindspeed_reward.engine.packing.spans import AttentionSpans
+from mindspeed_reward.engine.packing.spans import AttentionSpans, Segment
 from mindspeed_reward.errors import ConfigError, RankError, RefusedError, import_extra
 
 # What one call of npu_fusion_attention takes.
@@ -116,6 +117,9 @@ class NpuDevice(Device):
             return super().prepare_attention(spans, dtype, head_size)
         kernel = partial(self._kernel, spans.window)
         return varlen_attention(spans, self.torch_device, kernel, most_sequences=_MOST_SEQUENCES, most_keys=_MOST_KEYS)
+
+    def prepare_delta_rule(self, segments: Sequence[Segment], dtype: torch.dtype, head_size: int) -> DeltaRule:
+        return chunked_delta_rule(segments, self.torch_device)
 
     @cached_property
     def _causal_mask(self) -> torch.Tensor:

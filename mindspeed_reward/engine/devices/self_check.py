@@ -9,8 +9,9 @@ from types import MethodType
 
 import torch
 
+from mindspeed_reward.engine.checkpoints.shape import DeltaNet
 from mindspeed_reward.engine.devices.base import Device, reference_attention
-from mindspeed_reward.engine.packing.spans import AttentionSpans, Span
+from mindspeed_reward.engine.packing.spans import NO_STATE, AttentionSpans, Segment, Span
 from mindspeed_reward.errors import RankError, first_line
 
 logger = logging.getLogger(__name__)
@@ -29,6 +30,16 @@ _TREE = (
     Span(1, [(259, 260)]),
 )
 _LAST_TOKENS = tuple(Span(1, span.key_runs) for span in _TREE)  # as in the last layer
+# The same tree for a recurrent layer. The lone token goes on from state 0, as from the cache.
+_SEGMENTS = (
+    Segment(0, 131, NO_STATE, 1),
+    Segment(131, 201, 1),
+    Segment(201, 210, 1, 2),
+    Segment(210, 226, 2, 3),
+    Segment(226, 259, 2),
+    Segment(259, 260, 0, 4),
+)
+_STATES = 5
 _WIDE_ROWS = 3, 5120  # as wide as a model's states: several blocks of a kernel, and not a power of two
 _KERNEL_NAMES = {
     "prepare_attention": "attention",
@@ -37,9 +48,13 @@ _KERNEL_NAMES = {
     "swiglu": "SwiGLU",
     "add_rms_norm": "add+norm",
     "norm_and_rotate": "norm+rotation",
+    "prepare_delta_rule": "delta-rule",
+    "convolve": "convolution",
+    "gated_rms_norm": "gated-norm",
 }
+_RECURRENT = ("prepare_delta_rule", "convolve", "gated_rms_norm")
 # Unless a device has its own, these only call the kernels before them.
-_COMPOSED = ("add_rms_norm", "norm_and_rotate")
+_COMPOSED = ("add_rms_norm", "norm_and_rotate", "gated_rms_norm")
 
 # A kernel, the same by the reference path, and their inputs.
 _Case = tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor], list[torch.Tensor]]
@@ -71,14 +86,15 @@ class KernelCheck:
         return f"differs from the reference by {self.difference:.1e} (at most {self.tolerance:.0e} is allowed)"
 
 
-def verified(device: Device, dtype: torch.dtype, head_size: int) -> Device:
+def verified(device: Device, dtype: torch.dtype, head_size: int, delta_net: DeltaNet | None = None) -> Device:
     """The device, or after a warning a copy of it on which each kernel that failed takes the reference path."""
-    failed = [check for check in check_kernels(device, dtype, head_size) if not check.passed]
+    failed = [check for check in check_kernels(device, dtype, head_size, delta_net) if not check.passed]
     if not failed:
         return device
-    if failed[0].method == "prepare_attention" and (stock := device.with_stock_attention()):
-        logger.warning("The optional attention library %s. Using torch's attention.", failed[0].describe())
-        return verified(stock, dtype, head_size)
+    for check in failed:
+        if stock := device.without_library(check.method):
+            logger.warning("The optional %s library %s. Using torch instead.", check.kernel, check.describe())
+            return verified(stock, dtype, head_size, delta_net)
     corrected = copy.copy(device)
     for check in failed:
         logger.warning(
@@ -94,14 +110,23 @@ def verified(device: Device, dtype: torch.dtype, head_size: int) -> Device:
 
 
 @torch.no_grad()
-def check_kernels(device: Device, dtype: torch.dtype, head_size: int) -> list[KernelCheck]:
+def check_kernels(
+    device: Device, dtype: torch.dtype, head_size: int, delta_net: DeltaNet | None = None
+) -> list[KernelCheck]:
+    """Run each kernel beside the reference path. Those of recurrent layers are checked only for a `delta_net`."""
     tolerance = _FLOAT32_TOLERANCE if dtype == torch.float32 else _HALF_TOLERANCE
     checks = []
     for method in _KERNEL_NAMES:
         if method in _COMPOSED and getattr(type(device), method) is getattr(Device, method):
             continue
+        if method not in _RECURRENT:
+            cases = _cases(method, device, dtype, head_size)
+        elif delta_net:
+            cases = _recurrent_cases(method, device, dtype, delta_net)
+        else:
+            continue
         try:
-            differences = [_difference(case, device) for case in _cases(method, device, dtype, head_size)]
+            differences = [_difference(case, device) for case in cases]
             checks.append(KernelCheck(method, tolerance, torch.stack(differences).max().item()))
         except Exception as error:
             checks.append(KernelCheck(method, tolerance, error=f"{type(error).__name__}: {first_line(error)}"))
@@ -113,12 +138,13 @@ def check_kernels(device: Device, dtype: torch.dtype, head_size: int) -> list[Ke
     return checks
 
 
-def _cases(method: str, device: Device, dtype: torch.dtype, head_size: int) -> Iterator[_Case]:
+def _noise_source(dtype: torch.dtype) -> Callable[..., torch.Tensor]:
     generator = torch.Generator("cpu").manual_seed(0)  # not the host program's
+    return lambda *size: torch.randn(size, generator=generator, device="cpu").to(dtype)
 
-    def noise(*size: int) -> torch.Tensor:
-        return torch.randn(size, generator=generator, device="cpu").to(dtype)
 
+def _cases(method: str, device: Device, dtype: torch.dtype, head_size: int) -> Iterator[_Case]:
+    noise = _noise_source(dtype)
     if method == "prepare_attention":
         keys, values = noise(_TOKENS, _KV_HEADS, head_size), noise(_TOKENS, _KV_HEADS, head_size)
         for tree in (_TREE, _LAST_TOKENS):
@@ -149,6 +175,33 @@ def _cases(method: str, device: Device, dtype: torch.dtype, head_size: int) -> I
             yield case(lambda on, given: on.swiglu(given), gate_and_up)
 
 
+def _recurrent_cases(method: str, device: Device, dtype: torch.dtype, net: DeltaNet) -> Iterator[_Case]:
+    noise = _noise_source(dtype)
+    values = noise(_TOKENS, _HEADS, net.value_size)
+
+    def delta_rule(on: Device, *inputs: torch.Tensor) -> torch.Tensor:
+        output = on.prepare_delta_rule(_SEGMENTS, dtype, max(net.key_size, net.value_size))(*inputs)
+        # The rule divides its output by the root of the key size, which would hide an error.
+        return torch.cat((output.flatten().float() * net.key_size**0.5, inputs[-1].flatten()))
+
+    call: Callable[..., torch.Tensor]
+    if method == "prepare_delta_rule":
+        queries, keys = noise(2, _TOKENS, _KV_HEADS, net.key_size)
+        steps, strengths = noise(2, _TOKENS, _HEADS).float().sigmoid()
+        log_decays = -steps * torch.logspace(-2, 0.5, _HEADS, device="cpu")  # from long memories to short ones
+        states = noise(_STATES, _HEADS, net.key_size, net.value_size).float()
+        call, inputs = delta_rule, [queries, keys, values, log_decays, strengths, states]
+    elif method == "convolve":
+        rows, tails = noise(_TOKENS + net.taps, 1100).split([_TOKENS, net.taps])
+        earlier = noise(_TOKENS, net.taps - 1).float().mul(1e3).long() % (_TOKENS + net.taps)
+        weight = noise(net.taps, rows.shape[1]).float()
+        call, inputs = (lambda on, *given: on.convolve(*given)), [rows, tails, earlier, weight]
+    else:
+        gate, weight = noise(*values.shape), noise(net.value_size).float()
+        call, inputs = (lambda on, *given: on.gated_rms_norm(*given, 0.1)), [values, gate, weight]
+    yield partial(call, device), partial(call, _Reference()), inputs
+
+
 def _rotate_keys(
     device: Device, both: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, weight: torch.Tensor | None = None
 ) -> torch.Tensor:
@@ -159,7 +212,7 @@ def _rotate_keys(
 
 def _difference(case: _Case, device: Device) -> torch.Tensor:
     kernel, reference, inputs = case
-    expected = reference(*(tensor.float() for tensor in inputs))
+    expected = reference(*(tensor.float().clone() if tensor.is_floating_point() else tensor for tensor in inputs))
     found = kernel(*(tensor.to(device.torch_device, copy=True) for tensor in inputs)).float().cpu()
     if found.shape != expected.shape:
         raise ValueError(f"its result has shape {list(found.shape)}, not {list(expected.shape)}")

@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 
 _SWIGLU_BLOCK = 1024
+_CONVOLUTION_BLOCK = 1024
+_GATED_BLOCK = 2048
 _ROTATED_BLOCK = 2048  # pairs
 _ELEMENTS_A_WARP = 512
 
@@ -74,6 +76,46 @@ def _swiglu(output, gate_and_up, SIZE: tl.constexpr, BLOCK: tl.constexpr):  # ty
     tl.store(output + token * SIZE + columns, gate * tl.sigmoid(gate) * up, inside)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _convolve(  # type: ignore[no-untyped-def]
+    output, inputs, tails, earlier, weight, tokens, CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK: tl.constexpr
+):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < CHANNELS
+    total = tl.load(inputs + token * CHANNELS + columns, inside).to(tl.float32)
+    total *= tl.load(weight + (TAPS - 1) * CHANNELS + columns, inside)
+    for tap in tl.static_range(TAPS - 1):
+        row = tl.load(earlier + token * (TAPS - 1) + tap)
+        own = tl.load(inputs + row * CHANNELS + columns, inside & (row < tokens), other=0.0)
+        kept = tl.load(tails + (row - tokens) * CHANNELS + columns, inside & (row >= tokens), other=0.0)
+        total += (own.to(tl.float32) + kept.to(tl.float32)) * tl.load(weight + tap * CHANNELS + columns, inside)
+    tl.store(output + token * CHANNELS + columns, total * tl.sigmoid(total), inside)
+
+
+@triton.jit
+def _gated_norm(  # type: ignore[no-untyped-def]
+    output,
+    states,
+    gate,
+    weight,
+    epsilon,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
+    columns = tl.arange(0, BLOCK)[None, :]
+    inside = (heads < HEADS) & (columns < SIZE)
+    places = (tl.program_id(0).to(tl.int64) * HEADS + heads) * SIZE + columns
+    rows = tl.load(states + places, inside, other=0.0).to(tl.float32)
+    gates = tl.load(gate + places, inside, other=0.0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(rows * rows, 1) / SIZE + epsilon)[:, None]
+    scale *= tl.load(weight + columns, columns < SIZE).to(tl.float32)
+    tl.store(output + places, rows * scale * gates * tl.sigmoid(gates), inside)
+
+
 def add_rms_norm(
     states: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -113,6 +155,29 @@ def swiglu(gate_and_up: torch.Tensor) -> torch.Tensor:
     output = gate_and_up.new_empty(*gate_and_up.shape[:-1], size)
     grid = output.numel() // size, triton.cdiv(size, _SWIGLU_BLOCK)
     _launch(_swiglu, grid, 2 * _SWIGLU_BLOCK, output, gate_and_up.contiguous(), size, _SWIGLU_BLOCK)
+    return output
+
+
+def convolve(inputs: torch.Tensor, tails: torch.Tensor, earlier: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    tokens, channels = inputs.shape
+    output = inputs.new_empty(inputs.shape)
+    tensors = (tensor.contiguous() for tensor in (inputs, tails, earlier, weight))
+    grid = tokens, triton.cdiv(channels, _CONVOLUTION_BLOCK)
+    _launch(
+        _convolve, grid, 2 * _CONVOLUTION_BLOCK, output, *tensors, tokens, channels, len(weight), _CONVOLUTION_BLOCK
+    )
+    return output
+
+
+def gated_rms_norm(states: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    """Of [tokens, heads, size]."""
+    tokens, heads, size = states.shape
+    output = states.new_empty(states.shape)
+    block = triton.next_power_of_2(size)
+    head_block = min(triton.next_power_of_2(heads), max(1, _GATED_BLOCK // block))
+    arguments = states.contiguous(), gate.contiguous(), weight.contiguous(), float(epsilon), heads, size
+    grid = tokens, triton.cdiv(heads, head_block)
+    _launch(_gated_norm, grid, head_block * block, output, *arguments, head_block, block)
     return output
 
 

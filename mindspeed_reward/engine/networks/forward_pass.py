@@ -17,7 +17,7 @@ from mindspeed_reward.engine.parallel import Place, gather
 
 @dataclass(frozen=True)
 class RankState:
-    """What a rank holds, and where."""
+    """The part of a model that one rank holds, and the device that it is on."""
 
     shape: ModelShape
     layers: range
@@ -27,26 +27,33 @@ class RankState:
 
     @property
     def key_value_size(self) -> tuple[int, int, int]:
-        """Of one token in one layer."""
-        return 2, self.shape.kv_heads // self.place.layout.tp, self.shape.head_size
+        """Of one token in one layer. With more ranks than key-value heads, several hold the same one."""
+        return 2, max(self.shape.kv_heads // self.place.layout.tp, 1), self.shape.head_size
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return [layer for layer in self.layers if not self.shape.is_recurrent(layer)]
 
     def is_final(self, layer: int) -> bool:
         return layer == self.shape.layers - 1
 
 
 class ForwardPass:
+    """What the layers share while one micro-batch goes through them."""
+
     def __init__(self, stage: RankState, step: Step, rotary: RotaryAngles, cache: torch.Tensor) -> None:
         shape, place, batch = stage.shape, stage.place, step.batch
         self._stage, self._cache = stage, cache
         self.step = step
         self.shard = shard = shard_micro_batch(batch, place.cp, place.layout.cp, shape.key_cost)
         self.tokens = step.on_device(batch.tokens[slice(*shard.rows)]).long()
-        self.angles = rotary(step.on_device(shard.positions))
+        self.angles = rotary(self._positions())
+        self.query_scale = rotary.query_scale
         self.last_rows = step.on_device(shard.last_rows)
         self._traffic = CacheTraffic(step)
-        self.owed: torch.Tensor | None = None  # the residual that the last layer left for the next one to add
+        self.pending_residual: torch.Tensor | None = None  # which the last layer left for the next one to add
 
-        kinds = {layer: (stage.is_final(layer), shape.windows.get(layer)) for layer in stage.layers}
+        kinds = {layer: (stage.is_final(layer), shape.windows.get(layer)) for layer in stage.attention_layers}
         prepared = {
             (final, window): stage.device.prepare_attention(
                 AttentionSpans(shard.last_spans if final else shard.spans, window), stage.dtype, shape.head_size
@@ -54,6 +61,14 @@ class ForwardPass:
             for final, window in set(kinds.values())
         }
         self.attention = {layer: prepared[kind] for layer, kind in kinds.items()}
+
+    def embed(self, embedding: torch.nn.Module) -> torch.Tensor:
+        """The first stage's input, [tokens, 1, hidden]."""
+        return embedding(self.tokens[None], None)
+
+    def output_size(self, layer: int) -> tuple[int, int]:
+        rows = self.last_rows if self._stage.is_final(layer) else self.tokens
+        return len(rows), self._stage.shape.hidden_size
 
     def attempt(self, compute: Callable[[], torch.Tensor], *size: int) -> torch.Tensor:
         return self.step.attempt(compute, *size, dtype=self._stage.dtype)
@@ -74,4 +89,7 @@ class ForwardPass:
         return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
     def exchange_with_cache(self, layer: int, keys_and_values: torch.Tensor) -> torch.Tensor:
-        return self._traffic.exchange(self._cache[layer - self._stage.layers.start], keys_and_values)
+        return self._traffic.exchange(self._cache[self._stage.attention_layers.index(layer)], keys_and_values)
+
+    def _positions(self) -> torch.Tensor:
+        return self.step.on_device(self.shard.positions)

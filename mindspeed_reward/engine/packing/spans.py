@@ -1,4 +1,4 @@
-"""Which keys each query of a micro-batch sees."""
+"""What each token of a micro-batch follows: the keys that it attends to, and the state that it goes on from."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,6 +46,36 @@ class AttentionSpans:
         for span in self.spans:
             yield query, query + span.queries, key, key + span.keys
             query, key = query + span.queries, key + span.keys
+
+
+NO_STATE = -1
+
+
+class Segment(NamedTuple):
+    """Rows [start, end) of one branch, with no fork among them, as a recurrent layer takes them.
+
+    It starts from row `source` of a table of states, or from zeros, and leaves its last state in row `target`, if any.
+    A segment comes after the one that writes its source.
+    """
+
+    start: int
+    end: int
+    source: int = NO_STATE
+    target: int = NO_STATE
+
+
+def by_level(segments: Sequence[Segment]) -> list[list[Segment]]:
+    """The segments in groups that can run at once. Each group needs only the states of earlier ones."""
+    levels: list[list[Segment]] = []
+    ready_at: dict[int, int] = {}
+    for segment in segments:
+        level = ready_at.get(segment.source, 0)
+        if level == len(levels):
+            levels.append([])
+        levels[level].append(segment)
+        if segment.target != NO_STATE:
+            ready_at[segment.target] = level + 1
+    return levels
 
 
 def rows_of(runs: Sequence[Run]) -> NDArray[np.int64]:

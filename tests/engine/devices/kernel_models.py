@@ -122,6 +122,7 @@ class TorchNpu(ModuleType):
         batch, tokens, heads, size = states.shape
         assert states.numel() and batch < 1000 and heads < 1000 and size < 896
         assert r1.shape == r2.shape == (1, tokens, 1, size) and states.dtype == r1.dtype == r2.dtype
+        assert r1.abs().max() <= 1 and r2.abs().max() <= 1
         return states * r1 + states.roll(size // 2, -1) * torch.tensor([-1, 1]).repeat_interleave(size // 2) * r2
 
     def npu_swiglu(self, states, dim=-1):
@@ -187,7 +188,7 @@ def modelled_gpu(capability=(9, 0), flash_3=None):
     from mindspeed_reward.engine.devices import cuda
     from mindspeed_reward.engine.devices.base import Device
 
-    between_products = ("rms_norm", "add_rms_norm", "rotate", "norm_and_rotate", "swiglu")
+    between_products = ("rms_norm", "add_rms_norm", "rotate", "norm_and_rotate", "swiglu", "convolve", "gated_rms_norm")
     plain = {} if INTERPRETS_TRITON else {name: getattr(Device, name) for name in between_products}
     calls = []
 

@@ -15,7 +15,8 @@ from mindspeed_reward.engine.checkpoints.shape import ModelShape
 from mindspeed_reward.engine.devices import cuda, triton_kernels
 from mindspeed_reward.engine.networks.base import Step
 from mindspeed_reward.engine.networks.forward_pass import ForwardPass, RankState
-from mindspeed_reward.engine.networks.tuned.layers import PrefixTreeLayer, ShardReader
+from mindspeed_reward.engine.networks.tuned.attention import SelfAttention
+from mindspeed_reward.engine.networks.tuned.layers import FeedForward, PrefixTreeLayer, ShardReader
 from mindspeed_reward.engine.networks.tuned.rotary import RotaryAngles
 from mindspeed_reward.engine.packing.micro_batches import plan_micro_batches
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
@@ -77,8 +78,11 @@ def trace_layers(dtype=torch.bfloat16, layers=(1,)):
     cache = torch.empty(36, directory.capacity, *stage.key_value_size, dtype=dtype, device=META)
     forward = ForwardPass(stage, Step(batch, device), RotaryAngles(QWEN3_8B, META), cache)
     states = torch.empty(len(batch.tokens), 1, 4096, dtype=dtype, device=META)
-    modules, trace = [PrefixTreeLayer(reader, layer, 1) for layer in layers], Trace()
-    forward.owed = states[:, 0] if layers[0] else None
+    modules, trace = (
+        [PrefixTreeLayer(reader, layer, SelfAttention, FeedForward, layer_number=1) for layer in layers],
+        Trace(),
+    )
+    forward.pending_residual = states[:, 0] if layers[0] else None
     stand_ins = {name: trace.standing_in_for(getattr(triton_kernels, name)) for name in ("_norm", "_rotate", "_swiglu")}
     with mock.patch.multiple(triton_kernels, **stand_ins), trace:
         for module in modules:

@@ -24,6 +24,7 @@ ROWS = tree_of_rows()
 LONE_TOKEN = [len(row) for row in ROWS].index(1)
 LONG_ROW = np.random.default_rng(1).integers(0, 288, 400).astype(np.int32)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e6}
+_PARTS = ("mixer.key_value", "feed_forward.routed.router", "feed_forward.routed.experts", "feed_forward.norm")
 full = partial(pytest.param, marks=pytest.mark.full)
 
 
@@ -119,16 +120,16 @@ def run_out_where(module, has_room):
 def score_short_of_memory(folder, rows, starts, device, place):
     """One rank runs out, at each point between its collectives in turn. Then a row is too long for any budget."""
     results = []
-    for victim, part in enumerate(("self_attention.linear_qkv", "mlp.router", "mlp.experts", "mlp")):
+    for victim, part in enumerate(_PARTS):
         engine = engine_on(folder, device, place, Task.LOG_LIKELIHOOD)
-        layer = engine._replica.network._model.decoder.layers[-1]
+        layer = engine._replica.network._model.decoder.layers[0]
         if place.rank == victim % place.layout.world_size:
-            run_out_where(layer.get_submodule(part), lambda tokens: tokens <= (200 if part == "mlp.experts" else 70))  # noqa: B023
+            run_out_where(layer.get_submodule(part), lambda tokens: tokens <= (200 if part.endswith("experts") else 70))  # noqa: B023
         results.append((engine.run(rows, starts), min(place.from_peers(engine._replica._budget.tokens))))
 
     engine = engine_on(folder, device, place, Task.LOG_LIKELIHOOD, cache_mb=0, token_budget=150)
     if place.speaks_for_replica:
-        norm = engine._replica.network._model.decoder.layers[0].input_layernorm
+        norm = engine._replica.network._model.decoder.layers[0].mixer.norm
         run_out_where(norm, lambda tokens: tokens * place.layout.cp < 300)  # a rank holds only its share of a row
     return results, engine.run([*rows, LONG_ROW], [*starts, 1]), engine._replica._budget.tokens
 

@@ -1,19 +1,43 @@
-/* RMS norm, rotation and SwiGLU, each in one pass. */
+/* RMS norm, the short convolution, rotation and SwiGLU, each in one pass. */
 #include "vectors.h"
 
+/* The gate may be null. */
 void rms_norm(
-    stored *output, const stored *states, const stored *weight, int64_t rows, int64_t size, double epsilon,
-    int64_t threads
+    stored *output, const stored *states, const stored *gate, const float *weight, int64_t rows, int64_t size,
+    double epsilon, int64_t threads
 ) {
 #pragma omp parallel for num_threads(threads)
     for (int64_t row = 0; row < rows; row++) {
         const stored *input = states + row * size;
-        float squares = 0;
-#pragma omp simd reduction(+ : squares)
-        for (int64_t i = 0; i < size; i++) squares += widen(input[i]) * widen(input[i]);
-        const float scale = 1 / sqrtf(squares / size + (float)epsilon);
-#pragma omp simd
-        for (int64_t i = 0; i < size; i++) output[row * size + i] = narrow(widen(input[i]) * scale * widen(weight[i]));
+        floats squares = {0};
+        FOR_VECTORS(size, i, count, { squares += load(input + i, count) * load(input + i, count); });
+        const float scale = 1 / sqrtf(sum_of(squares) / size + (float)epsilon);
+        FOR_VECTORS(size, i, count, {
+            floats normed = load(input + i, count) * scale * load_floats(weight + i, count);
+            if (gate) normed *= silu(load(gate + row * size + i, count));
+            store(output + row * size + i, normed, count);
+        });
+    }
+}
+
+/* `earlier` has the taps - 1 rows before each token. Rows from `tokens` on are those of `tails`. */
+void convolve(
+    stored *output, const stored *inputs, const stored *tails, const int64_t *earlier, const float *weight,
+    int64_t tokens, int64_t channels, int64_t taps, int64_t threads
+) {
+#pragma omp parallel for num_threads(threads)
+    for (int64_t token = 0; token < tokens; token++) {
+        const stored *rows[taps];
+        for (int tap = 0; tap < taps; tap++) {
+            const int64_t row = tap < taps - 1 ? earlier[token * (taps - 1) + tap] : token;
+            rows[tap] = row < tokens ? inputs + row * channels : tails + (row - tokens) * channels;
+        }
+        FOR_VECTORS(channels, i, count, {
+            floats sum = {0};
+            for (int tap = 0; tap < taps; tap++)
+                sum += load(rows[tap] + i, count) * load_floats(weight + tap * channels + i, count);
+            store(output + token * channels + i, silu(sum), count);
+        });
     }
 }
 
@@ -42,10 +66,7 @@ void swiglu(stored *restrict output, const stored *restrict gate_and_up, int64_t
     for (int64_t row = 0; row < rows; row++) {
         const stored *gate = gate_and_up + 2 * row * size, *up = gate + size;
         stored *gated = output + row * size;
-        int64_t i = 0;
-        for (; i + LANES <= size; i += LANES)
-            store(gated + i, silu(load(gate + i, LANES)) * load(up + i, LANES), LANES);
-        if (i < size) store(gated + i, silu(load(gate + i, size - i)) * load(up + i, size - i), size - i);
+        FOR_VECTORS(size, i, count, { store(gated + i, silu(load(gate + i, count)) * load(up + i, count), count); });
     }
 }
 

@@ -94,6 +94,34 @@ INLINE void store(stored *to, floats vector, int count) {
         for (int i = 0; i < count; i++) to[i] = narrow(vector[i]);
 }
 
+INLINE floats load_floats(const float *from, int count) {
+    if (count >= LANES) return *(const unaligned *)from;
+    floats vector = {0};
+    for (int i = 0; i < count; i++) vector[i] = from[i];
+    return vector;
+}
+
+/* Runs the body for each vector of a row of `size` numbers: it starts at `first`, and has `count` lanes. */
+#define FOR_VECTORS(size, first, count, ...)                  \
+    do {                                                      \
+        int64_t first = 0;                                    \
+        for (; first + LANES <= (size); first += LANES) {     \
+            const int count = LANES;                          \
+            __VA_ARGS__                                       \
+        }                                                     \
+        if (first < (size)) {                                 \
+            const int count = (size) - first;                 \
+            __VA_ARGS__                                       \
+        }                                                     \
+    } while (0)
+
+static inline float sum_of(floats vector) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int i = 0; i < LANES; i++) sum += vector[i];
+    return sum;
+}
+
 static inline floats splat(float value) { return value - (floats){0}; }
 
 /* A lane of ADD_PRODUCT's operands holds DEPTH numbers: a pair where the CPU multiplies bfloat16, or one float32. */

@@ -1,1 +1,1 @@
-"""Mixtures of experts, on Megatron's own layers."""
+"""Mixtures of experts: Megatron's router, dispatcher and experts, inside our layers."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -15,14 +15,14 @@ from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.engine.networks.base import Step
 from mindspeed_reward.engine.networks.experts.rounds import Rounds
 from mindspeed_reward.engine.networks.experts.votes import Votes
-from mindspeed_reward.engine.networks.tuned.layers import ShardReader
+from mindspeed_reward.engine.networks.tuned.layers import BuildBlock
 from mindspeed_reward.engine.networks.tuned.network import TunedNetwork
 from mindspeed_reward.engine.parallel import Place, megatron_at, own_group
 from mindspeed_reward.engine.settings import EngineSettings
 
 
 class ExpertNetwork(TunedNetwork):
-    """Every rank of the world must construct one, at the same point."""
+    """One rank's stage of a mixture of experts. Every rank of the world must construct one, at the same point."""
 
     def __init__(
         self,
@@ -70,7 +70,9 @@ class ExpertNetwork(TunedNetwork):
         with torch.compiler.set_stance("force_eager"):
             self._rounds.run(steps, super().run)
 
-    def _build_model(self, reader: ShardReader, task: Task) -> Any:
-        from mindspeed_reward.engine.networks.experts.gpt import ExpertModel
+    def _feed_forward(self, layer: int) -> BuildBlock:
+        from mindspeed_reward.engine.networks.experts.block import ExpertBlock
 
-        return ExpertModel(reader, task, self._votes)
+        if self._stage.shape.experts_in(layer):
+            return partial(ExpertBlock, votes=self._votes)
+        return super()._feed_forward(layer)

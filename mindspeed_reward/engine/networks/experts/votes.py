@@ -1,4 +1,4 @@
-"""Keeping a stage's ranks in step when one runs out of memory inside Megatron's layers.
+"""Keeping a stage's ranks in step when one runs out of memory inside Megatron's expert layers.
 
 Those have collectives in their midst, of sizes that depend on the routing, so a rank that has failed cannot stand in
 with zeros. Instead the ranks vote before each one, once its buffers exist, and all leave the micro-batch together.
@@ -22,6 +22,8 @@ class _Outvoted(MemoryError):
 
 
 class Votes:
+    """Tells the ranks of a stage, before each collective, whether any of them has failed."""
+
     def __init__(self, group: Any) -> None:
         """The group is gloo's, so a vote never waits for an accelerator. It is None for a lone rank."""
         self._group = group

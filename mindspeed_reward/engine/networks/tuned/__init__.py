@@ -1,1 +1,1 @@
-"""Our own layers for the dense Llama-like families."""
+"""Our own layers for the Llama-like families."""

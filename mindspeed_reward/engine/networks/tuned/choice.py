@@ -1,11 +1,14 @@
 """Which of our own networks runs a checkpoint."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from mindspeed_reward.engine.checkpoints.base import Checkpoint
 from mindspeed_reward.engine.devices.base import Device
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.engine.networks.experts.network import ExpertNetwork
+from mindspeed_reward.engine.networks.hybrid.network import HybridExpertNetwork, HybridNetwork
 from mindspeed_reward.engine.networks.tuned.network import TunedNetwork
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.settings import EngineSettings
@@ -18,6 +21,13 @@ def tuned_network(
     device: Device,
     place: Place,
     stage_layers: Sequence[int] | None = None,
+    trial_inputs: "Any" = None,
 ) -> TunedNetwork:
-    network = ExpertNetwork if checkpoint.shape.experts else TunedNetwork
-    return network(checkpoint, settings, task, device, place, stage_layers)
+    """A vision model can see only if it is given `trial_inputs`."""
+    arguments = checkpoint, settings, task, device, place, stage_layers
+    if not checkpoint.shape.delta_net:
+        return ExpertNetwork(*arguments) if checkpoint.shape.experts else TunedNetwork(*arguments)
+    network = HybridExpertNetwork(*arguments) if checkpoint.shape.experts else HybridNetwork(*arguments)
+    if trial_inputs:
+        network.attach_vision(Path(checkpoint.location), trial_inputs)
+    return network

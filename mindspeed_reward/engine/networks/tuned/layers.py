@@ -1,5 +1,6 @@
 """The modules that stand in Megatron's GPTModel. Each reads its own slice of the checkpoint as it is built."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from mindspeed_reward.runtime.cancellation import raise_if_cancelled
 
 
 class ShardReader:
-    """A tensor-parallel rank's slices, on its device."""
+    """Reads a tensor-parallel rank's slices of a checkpoint onto its device."""
 
     def __init__(self, checkpoint: Checkpoint, stage: RankState) -> None:
         self._checkpoint, self.stage = checkpoint, stage
@@ -31,26 +32,30 @@ class ShardReader:
             self.stage.device.torch_device, dtype or self.stage.dtype, copy=True, memory_format=torch.contiguous_format
         )
 
-    def split_by_output(self, names: list[str], size: int, has_bias: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The weight and bias of these projections, stacked."""
+    def split_by_output(self, sizes: dict[str, int], has_bias: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """This rank's outputs of the named projections, as one weight and one bias."""
 
         def stacked(kind: str) -> torch.Tensor:
-            return torch.cat([self.read(f"{name}.{kind}", self.part(size)) for name in names])
+            return torch.cat([self.read(f"{name}.{kind}", self.part(size)) for name, size in sizes.items()])
 
         return stacked("weight"), stacked("bias") if has_bias else None
 
     def split_by_input(self, name: str, size: int, has_bias: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The ranks' outputs are summed, so only the first holds the bias."""
+        """This rank's inputs of a projection. The ranks' outputs are summed, so only the first holds the bias."""
         bias = self.read(f"{name}.bias") if has_bias and self.stage.place.tp == 0 else None
         return self.read(f"{name}.weight", columns=self.part(size)), bias
 
 
 class Norm(torch.nn.Module):
+    """An RMS norm."""
+
     weight: torch.Tensor
 
     def __init__(self, reader: ShardReader, name: str, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self._stage = reader.stage
+        if reader.stage.shape.centred_norms:  # next to 1, half precision would round most of the weight away
+            dtype = torch.float32
         self.register_buffer("weight", reader.read(f"{name}.weight", dtype=dtype))
 
     def forward(self, states: torch.Tensor) -> torch.Tensor:
@@ -58,7 +63,7 @@ class Norm(torch.nn.Module):
 
 
 class Embedding(torch.nn.Module):
-    """Split by vocabulary, which need not divide evenly."""
+    """The token embedding, split by vocabulary, which need not divide evenly."""
 
     weight: torch.Tensor
 
@@ -80,73 +85,66 @@ class Embedding(torch.nn.Module):
         return states
 
 
-class PrefixTreeLayer(torch.nn.Module):
-    """A decoder layer over a micro-batch's distinct tokens. The final one carries on only with those that are read."""
+class GatedMlp(torch.nn.Module):
+    """This tensor-parallel rank's units of a SwiGLU MLP. The ranks' outputs must be summed."""
 
-    def __init__(self, reader: ShardReader, layer: int, layer_number: int, **_from_megatron: Any) -> None:
+    def __init__(self, reader: ShardReader, name: str, size: int) -> None:
         super().__init__()
-        self.layer_number = layer_number  # Megatron's, from 1 in each stage
-        self._stage, self._layer = reader.stage, layer
-        shape, device, name = reader.stage.shape, reader.stage.device, f"layers.{layer}"
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        device, has_bias = reader.stage.device, reader.stage.shape.mlp_bias
+        gate_and_up = reader.split_by_output({f"{name}.gate": size, f"{name}.up": size}, has_bias)
+        self.gate_up = device.gated_projection(*gate_and_up)
+        self.down = device.projection(*reader.split_by_input(f"{name}.down", size, has_bias))
 
-        self.attention_norm = Norm(reader, f"{name}.attention_norm")
-        self.query = device.projection(*reader.split_by_output([f"{name}.query"], queries, shape.qkv_bias))
-        self.key_value = device.projection(
-            *reader.split_by_output([f"{name}.key", f"{name}.value"], keys, shape.qkv_bias)
-        )
-        self.query_norm = Norm(reader, f"{name}.query_norm") if shape.qk_norm else None
-        self.key_norm = Norm(reader, f"{name}.key_norm") if shape.qk_norm else None
-        self.output = device.projection(*reader.split_by_input(f"{name}.output", queries, shape.output_bias))
-        self.mlp_norm = Norm(reader, f"{name}.mlp_norm")
-        self.gate_up = device.gated_projection(
-            *reader.split_by_output([f"{name}.gate", f"{name}.up"], shape.ffn_size, shape.mlp_bias)
-        )
-        self.down = device.projection(*reader.split_by_input(f"{name}.down", shape.ffn_size, shape.mlp_bias))
+    def forward(self, normed: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        return self.down(self.gate_up(normed), residual)
+
+
+class FeedForward(torch.nn.Module):
+    """The second block of a layer with no experts."""
+
+    def __init__(self, reader: ShardReader, layer: int, **_from_megatron: Any) -> None:
+        super().__init__()
+        self.norm = Norm(reader, f"layers.{layer}.mlp_norm")
+        self.mlp = GatedMlp(reader, f"layers.{layer}", reader.stage.shape.ffn_size)
+
+    def forward(self, stream: ResidualStream, forward: ForwardPass) -> torch.Tensor:
+        def compute() -> torch.Tensor:
+            normed = stream.normed(self.norm)
+            return self.mlp(normed, stream.for_product())
+
+        return forward.attempt(compute, *stream.states.shape)
+
+
+# Builds a block from a reader, the layer's number and Megatron's arguments for the layer. A block is a module for
+# `(stream, forward) -> this tensor-parallel rank's part of its output`. It computes only under `forward.attempt`.
+BuildBlock = Callable[..., torch.nn.Module]
+
+
+class PrefixTreeLayer(torch.nn.Module):
+    """A decoder layer over a micro-batch's distinct tokens. The final one carries on only with those that are read.
+
+    Its first block mixes tokens, by attention or by a recurrence. Its second is an MLP, or a mixture of experts.
+    """
+
+    def __init__(
+        self, reader: ShardReader, layer: int, mixer: BuildBlock, feed_forward: BuildBlock, **from_megatron: Any
+    ) -> None:
+        super().__init__()
+        self.layer_number = from_megatron["layer_number"]  # from 1 in each stage
+        self._stage, self._layer = reader.stage, layer
+        self.mixer = mixer(reader, layer, **from_megatron)
+        self.feed_forward = feed_forward(reader, layer, **from_megatron)
 
     def forward(
         self, hidden_states: torch.Tensor, context: ForwardPass, **_from_megatron: Any
     ) -> tuple[torch.Tensor, ForwardPass]:
         raise_if_cancelled()
-        step = context
-        stream = ResidualStream(self._stage, hidden_states[:, 0], step.owed)
-        step.owed, (tokens, width) = None, stream.states.shape
-        size = len(step.last_rows) if self._stage.is_final(self._layer) else tokens, width
-
-        normed = step.attempt(lambda: stream.normed(self.attention_norm), tokens, width)
-        own_keys = step.attempt(lambda: self._keys_and_values(normed, step), tokens, *self._stage.key_value_size)
-        all_keys = step.gather_over_context_ranks(own_keys)
-        for block in (lambda: self._attend(stream, normed, all_keys, step), lambda: self._feed_forward(stream)):
-            stream.advance(step.sum_over_tensor_ranks(step.attempt(block, *size)))
+        forward = context
+        stream = ResidualStream(self._stage, hidden_states[:, 0], forward.pending_residual)
+        forward.pending_residual = None
+        for block in (self.mixer, self.feed_forward):
+            stream.advance(forward.sum_over_tensor_ranks(block(stream, forward)))
         if self._layer == self._stage.layers[-1]:
-            return step.attempt(stream.total, *size)[:, None], step
-        step.owed = stream.owed
-        return stream.states[:, None], step
-
-    def _keys_and_values(self, normed: torch.Tensor, step: ForwardPass) -> torch.Tensor:
-        both = self.key_value(normed).unflatten(1, self._stage.key_value_size)
-        keys = both[:, 0]
-        if (rotated := self._rotated(keys, self.key_norm, *step.angles)) is not keys:
-            keys.copy_(rotated)
-        return both
-
-    def _attend(
-        self, stream: ResidualStream, normed: torch.Tensor, keys_and_values: torch.Tensor, step: ForwardPass
-    ) -> torch.Tensor:
-        cos, sin = step.angles
-        if self._stage.is_final(self._layer):
-            stream.states, normed, cos, sin = (
-                rows.index_select(0, step.last_rows) for rows in (stream.states, normed, cos, sin)
-            )
-        queries = self.query(normed).unflatten(1, (-1, self._stage.shape.head_size))
-        keys, values = step.exchange_with_cache(self._layer, keys_and_values).unbind(1)
-        attended = step.attention[self._layer](self._rotated(queries, self.query_norm, cos, sin), keys, values)
-        return self.output(attended.flatten(1), stream.for_product())
-
-    def _feed_forward(self, stream: ResidualStream) -> torch.Tensor:
-        gated = self.gate_up(stream.normed(self.mlp_norm))
-        return self.down(gated, stream.for_product())
-
-    def _rotated(self, heads: torch.Tensor, norm: Norm | None, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-        weight = None if norm is None else norm.weight
-        return self._stage.device.norm_and_rotate(heads, cos, sin, weight, self._stage.shape.norm_epsilon)
+            return forward.attempt(stream.total, *stream.states.shape)[:, None], forward
+        forward.pending_residual = stream.pending
+        return stream.states[:, None], forward

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import accumulate
 from math import prod
 from typing import Any
@@ -14,7 +15,8 @@ from mindspeed_reward.engine.devices.self_check import verified
 from mindspeed_reward.engine.interface import EngineInfo, Task
 from mindspeed_reward.engine.networks.base import Network, Step, cache_tokens
 from mindspeed_reward.engine.networks.forward_pass import ForwardPass, RankState
-from mindspeed_reward.engine.networks.tuned.layers import ShardReader
+from mindspeed_reward.engine.networks.tuned.attention import SelfAttention
+from mindspeed_reward.engine.networks.tuned.layers import BuildBlock, FeedForward, ShardReader
 from mindspeed_reward.engine.networks.tuned.rotary import RotaryAngles
 from mindspeed_reward.engine.packing.balance import even_slice
 from mindspeed_reward.engine.packing.layouts import check_layout
@@ -24,6 +26,8 @@ from mindspeed_reward.errors import ConfigError
 
 
 class TunedNetwork(Network):
+    """One rank's stage of a dense model. Mixtures of experts and hybrid models extend it with their own blocks."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -39,12 +43,10 @@ class TunedNetwork(Network):
         self.info = EngineInfo(shape.vocab_size, shape.max_length, checkpoint.outputs(task))
         dtype = _choose_dtype(settings, checkpoint, device)
         stages = _stage_ranges(shape.layers, place.layout.pp, stage_layers)
-        self.device, self.place = verified(device, dtype, shape.head_size), place
+        self.place = place
+        self.device = verified(device, dtype, shape.head_size, shape.delta_net)
         self._stage = stage = RankState(shape, stages[place.pp], dtype, self.device, place)
-
-        # Sized by the largest stage, so that every rank's directory is the same.
-        token_bytes = max(map(len, stages)) * prod(stage.key_value_size) * dtype.itemsize
-        self.cache_tokens = cache_tokens(settings, device, token_bytes)
+        self._size_cache(settings, [replace(stage, layers=layers) for layers in stages])
         self._cache: torch.Tensor | None = None
 
         with self.working():
@@ -56,16 +58,13 @@ class TunedNetwork(Network):
         return megatron_at(self.device, self.place)
 
     def run(self, steps: Sequence[Step]) -> None:
-        cache = self._cache
-        assert cache is not None
-        passes = (ForwardPass(self._stage, step, self._rotary, cache) for step in steps)
-        self._model.run_schedule(passes, len(steps), self._read)
+        self._model.run_schedule(map(self._forward_pass, steps), len(steps), self._read)
 
     def wake(self) -> None:
         stage, device = self._stage, self.device.torch_device
         if device.type != "cpu":
             self._model.to(device)
-        size = len(stage.layers), self.cache_tokens, *stage.key_value_size
+        size = len(stage.attention_layers), self.cache_tokens, *stage.key_value_size
         self._cache = self.device.allocate_cache(size, stage.dtype)
 
     def sleep(self) -> None:
@@ -73,10 +72,27 @@ class TunedNetwork(Network):
         if self.device.torch_device.type != "cpu":
             self._model.to("cpu")
 
-    def _build_model(self, reader: ShardReader, task: Task) -> Any:
-        from mindspeed_reward.engine.networks.tuned.gpt import RewardNetwork, transformer_config, tuned_layers
+    def _size_cache(self, settings: EngineSettings, stages: list[RankState]) -> None:
+        """By the largest stage, so that every rank's directory is the same."""
+        layers = max(1, *(len(stage.attention_layers) for stage in stages))
+        token_bytes = layers * prod(self._stage.key_value_size) * self._stage.dtype.itemsize
+        self.cache_tokens = cache_tokens(settings, self.device, token_bytes)
 
-        return RewardNetwork(reader, task, transformer_config(reader.stage), tuned_layers(reader))
+    def _mixer(self, layer: int) -> BuildBlock:
+        return SelfAttention
+
+    def _feed_forward(self, layer: int) -> BuildBlock:
+        return FeedForward
+
+    def _forward_pass(self, step: Step) -> ForwardPass:
+        assert self._cache is not None
+        return ForwardPass(self._stage, step, self._rotary, self._cache)
+
+    def _build_model(self, reader: ShardReader, task: Task) -> Any:
+        from mindspeed_reward.engine.networks.tuned.gpt import RewardNetwork
+
+        blocks = [(self._mixer(layer), self._feed_forward(layer)) for layer in reader.stage.layers]
+        return RewardNetwork(reader, task, blocks)
 
     def _read(self, forward: ForwardPass, states: torch.Tensor) -> None:
         step, shard = forward.step, forward.shard

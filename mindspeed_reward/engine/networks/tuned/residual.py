@@ -11,20 +11,19 @@ if TYPE_CHECKING:
 
 
 class ResidualStream:
-    """Its value is `states`, plus `owed` if there is any."""
+    """The hidden states between a layer's blocks. Their value is `states`, plus `pending` if there is any."""
 
-    def __init__(self, stage: RankState, states: torch.Tensor, owed: torch.Tensor | None) -> None:
-        self._stage, self.states, self.owed = stage, states, owed
-
-    def __len__(self) -> int:
-        return len(self.states)
+    def __init__(self, stage: RankState, states: torch.Tensor, pending: torch.Tensor | None) -> None:
+        self._stage = stage
+        self.states = states
+        self.pending = pending
 
     def normed(self, norm: "Norm") -> torch.Tensor:
-        if self.owed is None:
+        if self.pending is None:
             return norm(self.states)
-        stage = self._stage
-        normed, self.states = stage.device.add_rms_norm(self.states, self.owed, norm.weight, stage.shape.norm_epsilon)
-        self.owed = None
+        device, epsilon = self._stage.device, self._stage.shape.norm_epsilon
+        normed, self.states = device.add_rms_norm(self.states, self.pending, norm.weight, epsilon)
+        self.pending = None
         return normed
 
     def for_product(self) -> torch.Tensor | None:
@@ -33,7 +32,8 @@ class ResidualStream:
 
     def advance(self, output: torch.Tensor) -> None:
         """Take a block's output, summed over the ranks."""
-        self.states, self.owed = output, None if self._stage.device.adds_in_products else self.states
+        self.pending = None if self._stage.device.adds_in_products else self.states
+        self.states = output
 
     def total(self) -> torch.Tensor:
-        return self.states if self.owed is None else self.states.add_(self.owed)
+        return self.states if self.pending is None else self.states.add_(self.pending)
