@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from mindspeed_reward.engine.interface import TrialInputs
 from mindspeed_reward.engine.networks.base import Step, cache_bytes
 from mindspeed_reward.engine.networks.experts.network import ExpertNetwork
 from mindspeed_reward.engine.networks.forward_pass import ForwardPass, RankState
@@ -28,7 +28,7 @@ class HybridNetwork(TunedNetwork):
     _states: StateCache | None = None
     _pictures: Pictures | None = None
 
-    def attach_vision(self, folder: Path, trial_inputs: "Any") -> None:
+    def attach_vision(self, folder: Path, trial_inputs: TrialInputs) -> None:
         """Load the folder's vision tower, if it has one."""
         self._pictures = pictures = load_pictures(folder, self._stage, trial_inputs)
         if pictures:

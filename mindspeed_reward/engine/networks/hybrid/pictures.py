@@ -11,7 +11,7 @@ import torch
 from mindspeed_reward.engine.checkpoints.heads import refuse_gaps
 from mindspeed_reward.engine.checkpoints.transformers_loading import load_config, refusing_failures
 from mindspeed_reward.engine.checkpoints.weights import StoredWeights
-from mindspeed_reward.engine.interface import Request
+from mindspeed_reward.engine.interface import Request, TrialInputs
 from mindspeed_reward.engine.networks.base import Step
 from mindspeed_reward.engine.networks.forward_pass import RankState
 from mindspeed_reward.engine.networks.pretrained.vision import Vision
@@ -52,7 +52,7 @@ class Pictures:
         return torch.cat(positions)
 
 
-def load_pictures(folder: Path, stage: RankState, trial_inputs: "Any") -> Pictures | None:
+def load_pictures(folder: Path, stage: RankState, trial_inputs: TrialInputs) -> Pictures | None:
     """None if the folder has no vision tower, or its processor cannot run. Rows with images then fail."""
     from transformers import AutoModel
 

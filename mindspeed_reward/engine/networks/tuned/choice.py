@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from mindspeed_reward.engine.checkpoints.base import Checkpoint
 from mindspeed_reward.engine.devices.base import Device
-from mindspeed_reward.engine.interface import Task
+from mindspeed_reward.engine.interface import Task, TrialInputs
 from mindspeed_reward.engine.networks.experts.network import ExpertNetwork
 from mindspeed_reward.engine.networks.hybrid.network import HybridExpertNetwork, HybridNetwork
 from mindspeed_reward.engine.networks.tuned.network import TunedNetwork
@@ -21,7 +20,7 @@ def tuned_network(
     device: Device,
     place: Place,
     stage_layers: Sequence[int] | None = None,
-    trial_inputs: "Any" = None,
+    trial_inputs: TrialInputs | None = None,
 ) -> TunedNetwork:
     """A vision model can see only if it is given `trial_inputs`."""
     arguments = checkpoint, settings, task, device, place, stage_layers
