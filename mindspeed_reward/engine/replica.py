@@ -35,7 +35,7 @@ def build_replica(
     with computing_with(settings.threads), refusing_if_too_large(location, device):
         network: Network
         if not isinstance(model, Path):
-            network = tuned_network(model, settings, task, device, place, stage_layers)
+            network = tuned_network(model, settings, task, device, place, stage_layers, trial_inputs)
         elif runs_own_class(model, settings):
             network = OwnClassNetwork(model, settings, task, device, trial_inputs)
         else:

@@ -1,4 +1,4 @@
-"""Where a Hugging Face folder keeps the weights of Qwen3.5's and Qwen3-Next's layers, several of which share a matrix."""
+"""Where a Hugging Face folder keeps the weights of hybrid layers, several of which share a matrix."""
 
 import re
 from collections.abc import Collection

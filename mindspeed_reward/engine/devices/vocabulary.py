@@ -31,7 +31,7 @@ def fold_logits(
     kernels = load_kernels(logits.dtype) if device.name == "cpu" and top_k <= _LARGEST_INSERTED_TOP else None
     if kernels is not None:
         totals = torch.empty_like(scales)
-        kernels._call(
+        kernels.call(
             "fold_logits", totals, top_logits, top_ids, logits.contiguous(), scales, *logits.shape, first_id, top_k
         )
         return totals

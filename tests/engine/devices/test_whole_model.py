@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 
 from mindspeed_reward.engine.checkpoints.huggingface import HuggingFaceCheckpoint
@@ -18,16 +19,27 @@ from mindspeed_reward.errors import RankError
 from mindspeed_reward.scorers.model import ModelSettings
 from tests.engine.devices.kernel_models import modelled_gpu, modelled_npu
 from tests.engine.devices.trees import TOLERANCES, assert_attends_rightly, group, inputs_for, trees
-from tests.tiny_models import reference_scores, save_tiny_model
+from tests.engine.rows import last_tokens, outputs_of
+from tests.tiny_models import FAMILIES, reference_scores, save_tiny_model
 
 PROMPT = list(range(10, 70))
 ROWS = [PROMPT + [100 + response] * (3 + 9 * response) for response in range(5)] + [PROMPT, [7]]
+# YaRN scales cosines by 1.14 here, and the NPU's operator is defined only up to 1. Its model asserts that.
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e6}
+MODELS = {
+    "yarn": ("qwen3", {"rope_scaling": YARN}),
+    "window": ("mistral", {}),
+    "hybrid": ("qwen3_5", {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}}),
+}
 DTYPES = pytest.mark.parametrize("dtype", list(TOLERANCES), ids=str)
 
 
-@pytest.fixture(scope="module", params=["qwen3", "mistral"])
+@pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
-    folder = save_tiny_model(tmp_path_factory.mktemp(request.param), request.param)
+    family, config = MODELS[request.param]
+    if FAMILIES[family][0] not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    folder = save_tiny_model(tmp_path_factory.mktemp(family), family, **config)
     return folder, {dtype: reference_scores(folder, ROWS, dtype) for dtype in TOLERANCES}
 
 
@@ -45,7 +57,7 @@ def assert_scores_match(device, model, dtype):
     options = ModelSettings(dtype=str(dtype).removeprefix("torch."), token_budget=100, cache_mb=1)
     with closing(build_replica(HuggingFaceCheckpoint(folder), options, Task.REWARD, device, Place())) as replica:
         for _ in ("cold", "from the cache"):
-            scores = replica.run([np.array(row, dtype=np.int32) for row in ROWS]).values
+            scores = outputs_of(replica, ROWS)
             np.testing.assert_allclose(scores, references[torch.float32], atol=tolerance, rtol=0)
 
 
@@ -98,7 +110,7 @@ def test_attention_on_a_real_gpu_never_waits_for_the_host(dtype):
 )
 def test_no_score_comes_from_an_npu_whose_task_queue_has_ended(model, cause, first_error):
     """Neither the retry after running out of memory, nor the call after one that raised."""
-    rows, options = [np.array(row, dtype=np.int32) for row in ROWS], ModelSettings(cache_mb=1)
+    rows, options = last_tokens(ROWS), ModelSettings(cache_mb=1)
     with modelled_npu() as torch_npu:
         device = NpuDevice(for_megatron=False)
         with closing(build_replica(HuggingFaceCheckpoint(model[0]), options, Task.REWARD, device, Place())) as replica:

@@ -12,15 +12,16 @@ from safetensors.torch import save_file
 
 from mindspeed_reward import Pipeline
 from mindspeed_reward.engine.checkpoints.huggingface import HuggingFaceCheckpoint
-from mindspeed_reward.engine.interface import Task
+from mindspeed_reward.engine.interface import LogProbs, Request, Task
 from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.scorers.model import ModelSettings
 from tests.engine.forked_ranks import on_ranks
-from tests.engine.rows import assert_exact, engine_for, tree_of_rows
+from tests.engine.rows import assert_exact, engine_for, last_tokens, outputs_of, tree_of_rows
 from tests.tiny_models import reference_features, reference_log_likelihoods, reference_scores, save_tiny_model
 
 ROWS = tree_of_rows()
+REQUESTS = last_tokens(ROWS)
 LONE_TOKEN = [len(row) for row in ROWS].index(1)
 LONG_ROW = np.random.default_rng(1).integers(0, 288, 400).astype(np.int32)
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e6}
@@ -47,7 +48,7 @@ def test_one_rank_matches_transformers_and_computes_a_shared_prompt_once(tmp_pat
     folder = save_tiny_model(tmp_path, family, **config)
     expected = reference_scores(folder, ROWS)
     engine = engine_for(folder, engine="megatron", token_budget=150)
-    cold, cached = engine.run(ROWS), engine.run(ROWS)
+    cold, cached = engine.run(REQUESTS), engine.run(REQUESTS)
     assert_exact(cold, expected)
     assert_exact(cached, expected)
     distinct = len({tuple(row[: end + 1]) for row in ROWS for end in range(len(row))})
@@ -57,9 +58,9 @@ def test_one_rank_matches_transformers_and_computes_a_shared_prompt_once(tmp_pat
 
 def test_features_and_bfloat16(tiny):
     folder = tiny("qwen3_moe", num_experts_per_tok=8)  # so that rounding cannot choose other experts
-    assert_exact(engine_for(folder, Task.FEATURES, engine="megatron").run(ROWS), reference_features(folder, ROWS))
+    assert_exact(engine_for(folder, Task.FEATURES, engine="megatron").run(REQUESTS), reference_features(folder, ROWS))
     exact = reference_scores(folder, ROWS)
-    ours = engine_for(folder, engine="megatron", dtype="bfloat16").run(ROWS).values
+    ours = outputs_of(engine_for(folder, engine="megatron", dtype="bfloat16"), ROWS)
     assert np.abs(ours - exact).mean() <= 1.5 * np.abs(reference_scores(folder, ROWS, torch.bfloat16) - exact).mean()
 
 
@@ -68,7 +69,7 @@ def test_experts_saved_as_transformers_holds_them(tiny, tmp_path):
     weights = transformers.AutoModelForSequenceClassification.from_pretrained(folder).state_dict()
     save_file({name: weight.clone() for name, weight in weights.items()}, tmp_path / "stacked")
     (tmp_path / "stacked").replace(folder / "model.safetensors")
-    assert_exact(engine_for(folder, engine="megatron").run(ROWS), reference_scores(tiny("mixtral"), ROWS))
+    assert_exact(engine_for(folder, engine="megatron").run(REQUESTS), reference_scores(tiny("mixtral"), ROWS))
 
 
 def score_unevenly(folders, device, place):
@@ -76,7 +77,8 @@ def score_unevenly(folders, device, place):
     results = []
     for folder, cache_mb in zip(folders, (None, 0), strict=True):
         engine = engine_on(folder, device, place, token_budget=60, cache_mb=cache_mb)
-        results.append([engine.run(rows) for rows in (ROWS, ROWS[::-1], [ROWS[LONE_TOKEN]], [ROWS[0], LONG_ROW])])
+        calls = ROWS, ROWS[::-1], [ROWS[LONE_TOKEN]], [ROWS[0], LONG_ROW]
+        results.append([engine.run(last_tokens(rows)) for rows in calls])
     return results
 
 
@@ -109,6 +111,10 @@ def test_every_layout_matches_transformers_with_uneven_work(tiny, parallel):
     assert again.tokens_computed < cold.tokens_computed / 10
 
 
+def assert_sums_exact(arrays, expected):
+    np.testing.assert_allclose([array["logprobs"].sum() for array in arrays], expected[:, 0], atol=1e-4, rtol=0)
+
+
 def run_out_where(module, has_room):
     def check(module, arguments):
         if not has_room(len(arguments[0])):
@@ -119,19 +125,19 @@ def run_out_where(module, has_room):
 
 def score_short_of_memory(folder, rows, starts, device, place):
     """One rank runs out, at each point between its collectives in turn. Then a row is too long for any budget."""
-    results = []
+    requests, results = [Request(row, LogProbs(start)) for row, start in zip(rows, starts, strict=True)], []
     for victim, part in enumerate(_PARTS):
         engine = engine_on(folder, device, place, Task.LOG_LIKELIHOOD)
         layer = engine._replica.network._model.decoder.layers[0]
         if place.rank == victim % place.layout.world_size:
             run_out_where(layer.get_submodule(part), lambda tokens: tokens <= (200 if part.endswith("experts") else 70))  # noqa: B023
-        results.append((engine.run(rows, starts), min(place.from_peers(engine._replica._budget.tokens))))
+        results.append((engine.run(requests), min(place.from_peers(engine._replica._budget.tokens))))
 
     engine = engine_on(folder, device, place, Task.LOG_LIKELIHOOD, cache_mb=0, token_budget=150)
     if place.speaks_for_replica:
         norm = engine._replica.network._model.decoder.layers[0].mixer.norm
         run_out_where(norm, lambda tokens: tokens * place.layout.cp < 300)  # a rank holds only its share of a row
-    return results, engine.run([*rows, LONG_ROW], [*starts, 1]), engine._replica._budget.tokens
+    return results, engine.run([*requests, Request(LONG_ROW, LogProbs(1))]), engine._replica._budget.tokens
 
 
 @pytest.mark.parametrize("parallel", [{"tp": 2}, full({"pp": 2}), full({}), full({"cp": 2})], ids="-".join)
@@ -143,11 +149,12 @@ def test_running_out_of_memory_hangs_no_rank_and_fails_only_a_row_that_cannot_fi
     on_each_rank = on_ranks(parallel | {"dp": 2, "ep": 2}, partial(score_short_of_memory, folder, rows, starts))
     for results, with_long_row, budget in on_each_rank:
         for result, smallest_budget in results:
-            assert_exact(result, expected)
+            assert not result.errors
+            assert_sums_exact(result.arrays, expected)
             assert smallest_budget < 300
         assert list(with_long_row.errors) == [len(rows)]
         assert "out of memory on this row alone" in with_long_row.errors[len(rows)]
-        np.testing.assert_allclose(with_long_row.values[:-1], expected, atol=1e-4, rtol=0)
+        assert_sums_exact(with_long_row.arrays[:-1], expected)
         assert budget == 150
 
 
