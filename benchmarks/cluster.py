@@ -72,7 +72,7 @@ class SleepingNetwork(Network):
 class InstantReplica:
     cancelled = False
 
-    def start(self, build: None) -> EngineInfo:
+    def start(self, build: None, asleep: bool) -> EngineInfo:
         return INFO
 
     def call(self, method: str, requests: Sequence[Request]) -> EngineResult:
@@ -91,7 +91,7 @@ class SleepingReplica(InstantReplica):
         self._process = get_context("fork").Process(target=self._serve, args=(theirs, slowness), daemon=True)
         self._process.start()
 
-    def start(self, build: None) -> EngineInfo:
+    def start(self, build: None, asleep: bool) -> EngineInfo:
         self.call("run", [Request(np.zeros(8, np.int32))])  # as a real one checks itself before it reports
         self.busy = 0.0
         return INFO

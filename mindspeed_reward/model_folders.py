@@ -57,6 +57,15 @@ def folder_with(folder: Path, *patterns: str) -> Path:
     return folder if any(any(folder.glob(pattern)) for pattern in patterns) else base_folder(folder)
 
 
+def model_files(folder: Path) -> list[Path]:
+    """The files of this folder that decide what its network computes: weights, configs and the model's own code."""
+    names = ["config.json", ADAPTER_CONFIG, "value_head.safetensors", "value_head.bin"]
+    for formats in (WEIGHT_FILES, ADAPTER_FILES):
+        names += next((_shards(folder, weights) for weights in formats if _has_weights(folder, weights)), [])
+    names += _code_files(folder / "config.json")
+    return [folder / name for name in names if (folder / name).is_file()]
+
+
 def has_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in VOCABULARY_FILES)
 
@@ -157,7 +166,9 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
 
 def _shards(folder: Path, weights: str) -> list[str]:
     index = folder / f"{weights}.index.json"
-    return sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index.is_file() else [weights]
+    if (folder / weights).is_file() or not index.is_file():
+        return [weights]
+    return sorted(set(read_json(index).get("weight_map", {}).values())) or [weights]
 
 
 def _has_weights(folder: Path, *formats: str) -> bool:
@@ -177,6 +188,11 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _lacks_code(folder: Path) -> bool:
-    configs = [folder / name for name in ("config.json", "tokenizer_config.json") if (folder / name).is_file()]
-    modules = re.findall(r'"(\w+)\.\w+"', json.dumps([read_json(file).get("auto_map") for file in configs]))
-    return not all((folder / f"{module}.py").is_file() for module in modules)
+    names = _code_files(folder / "config.json") + _code_files(folder / "tokenizer_config.json")
+    return not all((folder / name).is_file() for name in names)
+
+
+def _code_files(config: Path) -> list[str]:
+    """The names of the Python files whose classes this config names."""
+    classes = read_json(config).get("auto_map") if config.is_file() else None
+    return [f"{module}.py" for module in re.findall(r'"(\w+)\.\w+"', json.dumps(classes))]

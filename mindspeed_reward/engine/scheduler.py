@@ -15,7 +15,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from mindspeed_reward.engine.interface import NO_ARRAY, EngineResult, Request, Task
-from mindspeed_reward.engine.networks.base import Network, Step, cache_bytes, computing_with
+from mindspeed_reward.engine.networks.base import Network, Step, cache_bytes
 from mindspeed_reward.engine.packing.budget import TokenBudget
 from mindspeed_reward.engine.packing.images import ImageTokens
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
@@ -24,6 +24,7 @@ from mindspeed_reward.engine.readings import LogProbsReading, Reading, find_over
 from mindspeed_reward.engine.result_cache import ResultCache
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.engine.targets import Indexes, Targets, flat_indexes
+from mindspeed_reward.engine.torch_settings import computing_on
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled, raise_if_cancelled
 
 logger = logging.getLogger(__name__)
@@ -46,15 +47,18 @@ class Scheduler:
     def __init__(self, network: Network, settings: EngineSettings, task: Task) -> None:
         self.network = network
         self.info = network.info
-        self._task, self._threads = task, settings.threads
-        self._device, self._place = network.device, network.place
+        self._task = task
+        self._threads = settings.threads
+        self._device = network.device
+        self._place = network.place
         self._budget = TokenBudget(settings.token_budget or network.device.token_budget * network.place.layout.cp)
-        self._directory = PrefixCache(network.cache_tokens)
+        self._directory = PrefixCache(0)  # of the network's keys and values, which it has only while awake
         self._results = ResultCache(cache_bytes(settings, network.device) // _RESULT_CACHE_SHARE)
         self._image_tokens = ImageTokens(self.info.image_token)
         self._awake = False
 
     def run(self, requests: Sequence[Request]) -> EngineResult:
+        self.wake()
         readings: dict[int, Reading] = {}
         errors: dict[int, str] = {}
         for index, request in enumerate(requests):
@@ -79,16 +83,21 @@ class Scheduler:
 
     def sleep(self) -> None:
         self._awake = False
-        self._directory.clear()
         self._results.clear()
-        self.network.sleep()
+        with computing_on(self._device, self._threads):
+            self.network.sleep()
         self._device.release_memory()
 
     def wake(self) -> None:
-        if not self._awake:
+        if self._awake:
+            return
+        with computing_on(self._device, self._threads):
+            self.network = self.network.fastest_way()
             with self.network.working():
                 self.network.wake()
-            self._awake = True
+        self._device = self.network.device
+        self._directory = PrefixCache(self.network.cache_tokens)
+        self._awake = True
 
     def close(self) -> None:
         self.network = None  # type: ignore[assignment]
@@ -107,9 +116,13 @@ class Scheduler:
 
     def _compute(self, readings: list[Reading]) -> int:
         """Fill the readings, or give them an error. Returns how many tokens were computed."""
-        self.wake()
-        computed, first_budget = 0, self._budget.tokens
-        with computing_with(self._threads), self.network.working(), self._deferring_cancellation() as is_cancelled:
+        computed = 0
+        first_budget = self._budget.tokens
+        with (
+            computing_on(self._device, self._threads),
+            self.network.working(),
+            self._deferring_cancellation() as is_cancelled,
+        ):
             while self.network.needs_round(any(reading.is_waiting for reading in readings)):
                 waiting = [reading for reading in readings if reading.is_waiting]
                 computed += self._run_round(waiting, first_budget, is_cancelled)

@@ -27,7 +27,10 @@ def test_the_copy_goes_on_the_hosts_device(monkeypatch, current, local_rank, dev
 class Mortal:
     info = None
 
-    def __init__(self, device, place):
+    def __init__(self, device, place, asleep):
+        pass
+
+    def wake(self):
         pass
 
     def run(self, dies):

@@ -24,6 +24,7 @@ HELD, FATAL, REFUSED = 990, 991, 992
 class Cluster:
     def __init__(self):
         self.events, self.loads, self.dies = [], True, lambda: False
+        self.starts = []  # whether each was asleep
         self.entered, self.released = threading.Event(), threading.Event()
 
 
@@ -31,7 +32,8 @@ class EchoReplica:
     def __init__(self, number, cluster):
         self.number, self.cluster, self.cancelled, self.killed = number, cluster, False, False
 
-    def start(self, build):
+    def start(self, build, asleep):
+        self.cluster.starts.append(asleep)
         if not self.cluster.loads:
             raise RankLostError("no device")
         return EngineInfo(1000, 100_000, 1)
@@ -165,3 +167,13 @@ def test_sleep_waits_for_the_running_call():
         threading.Timer(0.05, cluster.released.set).start()
         dispatcher.sleep()
         assert [method for method, _ in cluster.events] == ["run", "sleep", "sleep"]
+
+
+def test_a_replica_that_restarts_while_the_model_sleeps_loads_asleep():
+    with dispatcher_of(1) as (dispatcher, cluster):
+        deaths = iter([True, False, True, False])
+        cluster.dies = lambda: next(deaths)
+        dispatcher.sleep()
+        dispatcher.run(last_tokens(rows([1])))
+        dispatcher.run(last_tokens(rows([1])))
+    assert cluster.starts == [False, True, False]

@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 import numpy as np
@@ -15,12 +15,13 @@ import torch
 
 from mindspeed_reward.engine.checkpoints.huggingface import HuggingFaceCheckpoint
 from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Task
+from mindspeed_reward.engine.launch import opening
 from mindspeed_reward.engine.launch.beside import RankBesideHost
 from mindspeed_reward.engine.launch.ranks import Hardware, RankGroup
 from mindspeed_reward.engine.launch.replicas import ReplicaPool
 from mindspeed_reward.engine.networks.tuned.layers import PrefixTreeLayer
 from mindspeed_reward.engine.replica import build_replica
-from mindspeed_reward.errors import ConfigError, RankError
+from mindspeed_reward.errors import ConfigError, ModelError, RankError
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled
 from mindspeed_reward.runtime.ray_connection import ray_connection
 from mindspeed_reward.scorers.model import ModelSettings
@@ -63,7 +64,7 @@ def folders(tmp_path_factory):
 class SideBySide:
     """Several real engines on one set of ranks, as starting ranks is what takes the time."""
 
-    def __init__(self, builders, device, place):
+    def __init__(self, builders, device, place, asleep):
         self.engines = [build(device, place) for build in builders]
         self.info = EngineInfo(289, 2048, sum(engine.info.outputs for engine in self.engines))
 
@@ -102,7 +103,7 @@ def test_every_family_matches_transformers_at_every_layout(folders, parallel):
         assert_exact(pool.run(last_tokens([ROWS[lone]])), expected[[lone]])
 
 
-def short_of_memory(build, device, place):
+def short_of_memory(build, device, place, asleep):
     """Only one rank runs out, between two of a layer's collectives."""
     feed_forward = PrefixTreeLayer._feed_forward
 
@@ -123,7 +124,7 @@ def test_log_likelihoods_are_exact_when_one_of_four_ranks_runs_out_of_memory(tmp
         assert_candidates_exact(pool, folder)
 
 
-def slow_while_present(marker, build, device, place):
+def slow_while_present(marker, build, device, place, asleep):
     feed_forward = PrefixTreeLayer._feed_forward
 
     def slowly(layer, states):
@@ -190,7 +191,7 @@ def test_overlapping_calls_are_exact_when_a_replica_is_killed_among_them(folders
 class Fatal:
     info = EngineInfo(289, 2048, 1)
 
-    def __init__(self, device, place):
+    def __init__(self, device, place, asleep):
         pass
 
     def run(self, requests):
@@ -205,7 +206,7 @@ def test_rows_that_kill_every_replica_end_in_an_error():
 
 def test_a_stalled_rank_is_named():
     group = RankGroup(0, ModelSettings(rank_timeout=60), Hardware("cpu", 1, for_megatron=True))
-    group.start(Fatal)
+    group.start(Fatal, asleep=False)
     group._settings = ModelSettings(rank_timeout=2)
     stalled = max(rank_processes(), key=psutil.Process.create_time)
     stalled.suspend()
@@ -233,3 +234,25 @@ def test_inside_a_host_with_a_process_group_one_rank_is_another_process(folders)
 def test_an_impossible_layout_is_refused_before_any_rank_starts(folders):
     with pytest.raises(ConfigError, match="tp can be 1 or 2"):
         engine_for(folders[0], parallel={"tp": 4})
+
+
+@pytest.mark.parametrize("is_beside", [False, full(True)], ids=["on Ray", "beside the host"])
+def test_a_replica_that_restarts_after_the_weights_changed_is_refused(tmp_path, monkeypatch, is_beside):
+    if is_beside:
+        monkeypatch.setenv("WORLD_SIZE", "2")
+    else:
+        monkeypatch.setattr(opening, "is_beside_trainer", lambda: True)
+    folder = save_tiny_model(tmp_path / "model")
+    expected = reference_scores(folder, ROWS)
+    original = (folder / "model.safetensors").read_bytes()
+    others = set(psutil.Process().children(recursive=True))
+    with closing(engine_for(folder, device="auto", engine="transformers")) as engine:
+        save_tiny_model(folder, seed=1)
+        assert_exact(engine.run(last_tokens(ROWS)), expected)
+        for process in set(psutil.Process().children(recursive=True)) - others if is_beside else rank_processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        with pytest.raises(ModelError, match=f"The model in {folder} has changed since it was opened"):
+            engine.run(last_tokens(ROWS))
+        (folder / "model.safetensors").write_bytes(original)
+        assert_exact(engine.run(last_tokens(ROWS)), expected)

@@ -1,7 +1,6 @@
 """Megatron's checkpoints, in either format, as a `Checkpoint`. Megatron itself is not imported."""
 
 import logging
-import math
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -18,9 +17,10 @@ from mindspeed_reward.engine.checkpoints.megatron_arguments import (
     is_converter_output,
     router_normalizes,
     shape_from_arguments,
+    trained_constants,
 )
 from mindspeed_reward.engine.checkpoints.megatron_dist import INDEX_FILE, read_distributed
-from mindspeed_reward.engine.checkpoints.megatron_ranks import read_rank_files
+from mindspeed_reward.engine.checkpoints.megatron_ranks import RANK_FILE, read_rank_files
 from mindspeed_reward.engine.checkpoints.shape import ModelShape
 from mindspeed_reward.engine.checkpoints.tiles import SavedModel
 from mindspeed_reward.errors import ModelError
@@ -81,40 +81,64 @@ def open_megatron_checkpoint(folder: str | PathLike[str], shape: ModelShape | No
         )
     if is_converter_output(saved.arguments):
         shape = _converted_shape(iteration, shape, has_arguments=bool(saved.arguments))
-    return MegatronCheckpoint(str(iteration), saved, shape or shape_from_arguments(saved.arguments))
+    elif shape is None:
+        shape = shape_from_arguments(saved.arguments)
+    else:
+        shape = _as_trained(shape, trained_constants(saved.arguments), f"the arguments saved in {iteration}")
+    return MegatronCheckpoint(str(iteration), saved, shape)
+
+
+def megatron_files(folder: Path) -> list[Path]:
+    """The files that decide what the checkpoint's network computes."""
+    iteration = _iteration_folder(folder.absolute())
+    files = [each / "config.json" for each in dict.fromkeys([iteration, _run_folder(iteration)])]
+    for pattern in (INDEX_FILE, "common.pt", "*.distcp", f"mp_rank_*/{RANK_FILE}"):
+        files += sorted(iteration.glob(pattern))
+    return [file for file in files if file.is_file()]
 
 
 def _converted_shape(iteration: Path, given: ModelShape | None, has_arguments: bool) -> ModelShape:
     """A converter saves no rotary scaling, and mostly Megatron's default base. No weight's size would show it."""
-    run = iteration.parent if (iteration.parent / _TRACKER).is_file() else iteration
-    has_setting = given is not None and given.rotary_base != UNKNOWN_ROTARY_BASE
-    original = None
-    if folder := next((each for each in (iteration, run) if (each / "config.json").is_file()), None):
-        try:
-            original = read_shape(folder)
-        except UnsupportedModelError as error:
-            if not has_setting:
-                raise ModelError(f"{folder / 'config.json'} cannot give the checkpoint's shape: {error}.") from None
-    advice = f"Copy the original model's config.json into {run}"
-    if original is None:
-        if given is None or not has_setting:
-            cause = "written by a converter" if has_arguments else "saved without its arguments"
-            raise ModelError(
-                f"{iteration} was {cause}, so it lacks the model's rotary base and scaling. {advice}, or give a "
-                "RewardWorker's megatron_config the model's shape, with rotary_base and any rope_scaling_*."
-            )
-        if given.rotary_base == DEFAULT_ROTARY_BASE:
-            logger.warning("Using rotary_base 10000, a default that is wrong for Qwen and Llama 3. %s.", advice)
-        return given
+    run = _run_folder(iteration)
+    # A config that sets no base holds Megatron's default, so that value says nothing about this model.
+    if given is not None and given.rotary_base not in (UNKNOWN_ROTARY_BASE, DEFAULT_ROTARY_BASE):
+        configured = given
+    else:
+        configured = None
+    config = next((file for file in (iteration / "config.json", run / "config.json") if file.is_file()), None)
+    if config is None:
+        if configured is not None:
+            return configured
+        cause = "written by a converter" if has_arguments else "saved without its arguments"
+        raise ModelError(
+            f"{iteration} was {cause}, so it lacks the model's rotary base and scaling. Copy the original model's "
+            f"config.json into {run}, or give a RewardWorker's megatron_config the model's shape, with rotary_base and "
+            "any rope_scaling_*. A rotary_base of 10000 is Megatron's default, and counts as not set."
+        )
+    try:
+        original = read_shape(config.parent)
+    except UnsupportedModelError as error:
+        if configured is not None:
+            return configured
+        raise ModelError(f"{config} cannot give the checkpoint's shape: {error}.") from None
     if given is None:
         return original
-    # An orchestrator's reward section inherits the policy's settings, so the checkpoint's own file comes first.
-    if has_setting and (given.rotary_base, bool(given.rotary_scaling)) != (
-        original.rotary_base,
-        bool(original.rotary_scaling),
-    ):
-        logger.warning("Using the rotary base and scaling of %s/config.json, not those of megatron_config.", folder)
-    return replace(given, rotary_base=original.rotary_base, rotary_scaling=original.rotary_scaling)
+    constants = {name: getattr(original, name) for name in ("rotary_base", "rotary_scaling", "norm_epsilon")}
+    return _as_trained(given, constants, str(config))
+
+
+def _as_trained(given: ModelShape, constants: dict[str, Any], source: str) -> ModelShape:
+    """The shape, with the checkpoint's own constants. An orchestrator's reward section inherits the policy's."""
+    for name, trained in constants.items():
+        configured = getattr(given, name)
+        differs = bool(configured) != bool(trained) if name == "rotary_scaling" else configured not in (0, trained)
+        if differs:
+            logger.warning("Using the %s of %s, %s, and not megatron_config's %s.", name, source, trained, configured)
+    return replace(given, **constants)
+
+
+def _run_folder(iteration: Path) -> Path:
+    return iteration.parent if (iteration.parent / _TRACKER).is_file() else iteration
 
 
 def _has_rank_files(folder: Path) -> bool:
@@ -136,6 +160,8 @@ def _iteration_folder(folder: Path) -> Path:
 
 
 class MegatronCheckpoint(Checkpoint):
+    """A saved iteration, whose fused and split weights are read under our names."""
+
     def __init__(self, location: str, saved: SavedModel, shape: ModelShape) -> None:
         self.location = location
         self._weights = saved.weights
@@ -213,8 +239,8 @@ class MegatronCheckpoint(Checkpoint):
         embedding = self._weights.get(self.stored_name("embedding.weight"))
         if shape.vocab_size == UNKNOWN_VOCABULARY and embedding:
             shape = replace(shape, vocab_size=embedding.size[0])
-        if shape.rotary_base == UNKNOWN_ROTARY_BASE:
-            shape = replace(shape, rotary_base=float(self._arguments.get("rotary_base", DEFAULT_ROTARY_BASE)))
+        if shape.rotary_base == UNKNOWN_ROTARY_BASE:  # it was trained by a Megatron that had no other base
+            shape = replace(shape, rotary_base=DEFAULT_ROTARY_BASE)
         return shape
 
     def _compare_arguments(self) -> None:
@@ -235,10 +261,6 @@ class MegatronCheckpoint(Checkpoint):
                 f"{self.location} and its config disagree on whether the chosen experts' weights sum to 1. Give it the "
                 "moe_router_pre_softmax, norm_topk_prob and moe_router_load_balancing_type that it was trained with."
             )
-        for name in ("norm_epsilon",) if is_converter_output(saved) else ("norm_epsilon", "rotary_base"):
-            if name in saved and not math.isclose(float(saved[name]), getattr(shape, name)):
-                message = "%s was saved with %s %s, but its config gives %s. Using the config's."
-                logger.warning(message, self.location, name, saved[name], getattr(shape, name))
 
     def _refuse_unused_weights(self) -> None:
         """More layers, shared experts, adapters or a norm's bias: without them, every score would be wrong."""

@@ -103,6 +103,14 @@ def shape_from_arguments(megatron_config: Any) -> ModelShape:
     )
 
 
+def trained_constants(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `ModelShape` that a training run's arguments settle, and that no weight's size would show."""
+    constants: dict[str, Any] = {name: float(saved[name]) for name in ("rotary_base", "norm_epsilon") if name in saved}
+    if "rotary_base" in saved:
+        constants["rotary_scaling"] = _rotary_scaling(saved)
+    return constants
+
+
 def router_normalizes(given: Mapping[str, Any]) -> bool:
     """Megatron's softmax is by default over the chosen experts alone. MindSpeed's `softmax_topk` is over all."""
     kind = given.get("moe_router_load_balancing_type", "aux_loss")

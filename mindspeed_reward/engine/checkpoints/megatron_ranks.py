@@ -15,7 +15,7 @@ from mindspeed_reward.engine.checkpoints.tiles import SavedModel, Tile, TiledWei
 from mindspeed_reward.errors import ModelError
 
 _RANK_FOLDER = re.compile(r"mp_rank_(\d+)(?:_(\d+))?(?:_(\d+))?")
-_RANK_FILE = "model_optim_rng.pt"
+RANK_FILE = "model_optim_rng.pt"
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 _FINAL_NORM = "decoder.final_layernorm.weight"
 _SPLIT_BY_ROW = re.compile(r"(word_embeddings|output_layer|linear_qkv|linear_fc1)\.(weight|bias)$")
@@ -76,13 +76,13 @@ def read_rank_files(folder: Path) -> SavedModel:
 
 def _rank_files(folder: Path) -> RankPaths:
     matches = filter(None, (_RANK_FOLDER.fullmatch(path.name) for path in folder.iterdir()))
-    return {(int(m[1]), int(m[2] or 0), int(m[3] or 0)): folder / m[0] / _RANK_FILE for m in matches}
+    return {(int(m[1]), int(m[2] or 0), int(m[3] or 0)): folder / m[0] / RANK_FILE for m in matches}
 
 
 def _load_rank(folder: Path, paths: RankPaths, place: tuple[int, int, int]) -> dict[str, Any]:
     if place not in paths or not paths[place].is_file():
         suffixes = [f"_{place[axis]:03d}" for axis in (1, 2) if any(each[axis] for each in (place, *paths))]
-        path = paths.get(place, folder / f"mp_rank_{place[0]:02d}{''.join(suffixes)}" / _RANK_FILE)
+        path = paths.get(place, folder / f"mp_rank_{place[0]:02d}{''.join(suffixes)}" / RANK_FILE)
         raise ModelError(f"{path} is missing. Every node needs the files of all the ranks that saved the checkpoint.")
     return load_state(paths[place])
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from mindspeed_reward.engine.checkpoints import heads
+from mindspeed_reward.engine.checkpoints.quantised import ask_to_dequantise, finish_dequantising
 from mindspeed_reward.engine.checkpoints.weights import StoredWeights
 from mindspeed_reward.engine.interface import Task
 from mindspeed_reward.errors import ModelError, first_line
@@ -78,7 +79,10 @@ def load_model(folder: Path, config: Any, task: Task, dtype: torch.dtype | str, 
     if adapter and new_head:  # it will be saved, and a narrower type would round the adapter away
         dtype = torch.float32
 
+    is_quantised = ask_to_dequantise(folder, config)
     model, report = _from_pretrained(folder, config, task if has_class else Task.FEATURES, dtype)
+    if is_quantised:
+        finish_dequantising(folder, model, dtype)
     if has_class and not hasattr(model, "score"):
         head = None
     width = model.score.in_features if head and has_class else config.get_text_config().hidden_size

@@ -29,6 +29,9 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 class PanelProjection(torch.nn.Module):
     """Through products.c. A gated one takes the gate's rows and then the up's, and applies SwiGLU."""
 
+    _panels: torch.Tensor
+    _bias: torch.Tensor | None
+
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool = False) -> None:
         super().__init__()
         kernels = load_kernels(weight.dtype)
@@ -36,8 +39,8 @@ class PanelProjection(torch.nn.Module):
             raise RuntimeError("The CPU kernels could not be built.")
         self._kernels, self._gated = kernels, gated
         self._outputs, self._inputs = len(weight) // 2 if gated else len(weight), weight.shape[1]
-        self._panels = self._pack(weight, kernels.panel_depth)
-        self._bias = None if bias is None else self._pack(bias[:, None], 1)
+        self.register_buffer("_panels", self._pack(weight, kernels.panel_depth))
+        self.register_buffer("_bias", None if bias is None else self._pack(bias[:, None], 1))
 
     def _pack(self, weight: torch.Tensor, depth: int) -> torch.Tensor:
         halves = weight.unflatten(0, (-1, self._outputs))

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,8 @@ import psutil
 import torch
 
 from mindspeed_reward.engine.devices import device_count, open_device, resolve_kind
-from mindspeed_reward.engine.devices.base import Device
 from mindspeed_reward.engine.interface import Engine, EngineInfo, EngineResult, Request
+from mindspeed_reward.engine.launch.building import BuildEngine
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import RankError
@@ -21,19 +21,20 @@ from mindspeed_reward.runtime.pool import ProcessPool, Stopped
 
 _ATTEMPTS = 3  # a process that dies is started again, and loads the model again
 
-_Build = Callable[[Device, Place], Engine]
-
 
 class RankBesideHost:
     """An engine that runs in a child process."""
 
-    def __init__(self, build: _Build, settings: EngineSettings, *, for_megatron: bool) -> None:
+    def __init__(
+        self, build: BuildEngine, settings: EngineSettings, *, for_megatron: bool, asleep: bool = False
+    ) -> None:
         kind = resolve_kind(settings.device)
         cores = psutil.cpu_count(logical=False) or 1
         threads = settings.threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
         rank = partial(_LoneRank, build, kind, host_device_index(kind), threads, for_megatron)
         self._process = ProcessPool("The reward model", rank, workers=1, attempts=_ATTEMPTS)
         try:
+            self._call("sleep" if asleep else "wake")
             self.info: EngineInfo = self._call("info")
         except BaseException:
             self.close()
@@ -78,13 +79,14 @@ def host_device_index(kind: str) -> int | None:
 class _LoneRank:
     """The engine inside that process. It loads at its first call, which has no time limit."""
 
-    def __init__(self, build: _Build, kind: str, index: int | None, threads: int, for_megatron: bool) -> None:
+    def __init__(self, build: BuildEngine, kind: str, index: int | None, threads: int, for_megatron: bool) -> None:
         torch.set_num_threads(threads)
-        self._load = lambda: build(open_device(kind, index, for_megatron=for_megatron), Place())
+        self._build = build
+        self._open_device = partial(open_device, kind, index, for_megatron=for_megatron)
         self._engine: Engine | None = None
 
     def __call__(self, request: tuple[str, tuple[Any, ...]]) -> Any:
         method, arguments = request
         if self._engine is None:
-            self._engine = self._load()
+            self._engine = self._build(self._open_device(), Place(), asleep=method == "sleep")
         return self._engine.info if method == "info" else getattr(self._engine, method)(*arguments)

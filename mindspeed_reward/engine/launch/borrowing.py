@@ -25,6 +25,7 @@ class _Borrower:
     """One pipeline's use of the trainer's devices, while its models are being opened."""
 
     may_borrow: bool
+    slots: tuple[Slot, ...] = ()
     next_slot: int = 0
 
 
@@ -37,9 +38,12 @@ def npus_are_only_declared() -> bool:
 
 
 @contextmanager
-def beside_trainer(may_borrow: bool) -> Iterator[None]:
-    """Engines that are opened within get free devices from Ray, or else the trainer's if they sleep while it works."""
-    token = _borrower.set(_Borrower(may_borrow))
+def beside_trainer(may_borrow: bool, slots: tuple[Slot, ...] = ()) -> Iterator[None]:
+    """Engines that are opened within get free devices from Ray, or else the trainer's if they sleep while it works.
+
+    With `slots`, they get those devices, which the trainer has reserved for them.
+    """
+    token = _borrower.set(_Borrower(may_borrow, slots))
     try:
         yield
     finally:
@@ -56,6 +60,8 @@ def borrow(resource: str, layout: Layout) -> tuple[Slot, ...]:
     import ray
 
     borrower = _borrower.get()
+    if borrower and borrower.slots:
+        return borrower.slots
     ranks = layout.world_size
     if borrower is None or (free := int(ray.available_resources().get(resource, 0))) >= ranks:
         return ()

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Request
+from mindspeed_reward.engine.launch.building import WeightsChangedError
 from mindspeed_reward.engine.packing.balance import cut_into_pieces
 from mindspeed_reward.engine.packing.holders import Holders, marks_of
 from mindspeed_reward.engine.packing.images import ImageTokens
@@ -34,7 +35,7 @@ class Replica(Protocol):
 
     cancelled: bool  # set to end the running call early
 
-    def start(self, build: Any) -> EngineInfo: ...
+    def start(self, build: Any, asleep: bool) -> EngineInfo: ...
 
     def call(self, method: str, *arguments: Any) -> Any: ...
 
@@ -72,7 +73,14 @@ class ReplicaDispatcher:
     """An engine. The threads that wait in `run` do the dealing, for every call, and the oldest call goes first."""
 
     def __init__(
-        self, open_replica: Callable[[int], Replica], build: Any, layout: Layout, device_kind: str, key_cost: float
+        self,
+        open_replica: Callable[[int], Replica],
+        build: Any,
+        layout: Layout,
+        device_kind: str,
+        key_cost: float,
+        *,
+        asleep: bool = False,
     ) -> None:
         self.device_kind = device_kind
         self._open_replica, self._build, self._key_cost = open_replica, build, key_cost
@@ -83,7 +91,9 @@ class ReplicaDispatcher:
         self._working: dict[int, _Work] = {}
         self._calls: list[_Call] = []
         self._holders = Holders()
-        self._paused = self._closed = False
+        self._paused = False
+        self._closed = False
+        self._asleep = asleep  # a replica that restarts meanwhile must leave its device to the trainer
         try:
             for number in range(layout.copies):
                 self._start(number)
@@ -101,6 +111,7 @@ class ReplicaDispatcher:
         with interrupted_by(partial(self._stop, call)), self._changed:
             self._changed.wait_for(lambda: not self._paused or self._closed)
             self._calls.append(call)
+            self._asleep = False
             try:
                 self._restart_failed_starts(call)
                 self._deal_until(lambda: self._is_over(call))
@@ -214,7 +225,7 @@ class ReplicaDispatcher:
 
     def _start(self, number: int) -> None:
         replica = self._replicas[number] = self._open_replica(number)
-        self._started[number] = start_thread(f"replica {number}", partial(replica.start, self._build))
+        self._started[number] = start_thread(f"replica {number}", partial(replica.start, self._build, self._asleep))
         self._started[number].add_done_callback(self._announce)
 
     def _call(self, number: int, method: str, *arguments: Any) -> Future[Any]:
@@ -235,7 +246,9 @@ class ReplicaDispatcher:
             if started.done() and (failure := started.exception()):
                 self._restart(number, failure)
                 call.failed_starts += 1
-                if call.failed_starts >= _ATTEMPTS * len(self._started):
+                if isinstance(failure, WeightsChangedError):
+                    self._stop(call, failure)
+                elif call.failed_starts >= _ATTEMPTS * len(self._started):
                     self._stop(call, RankError(f"No replica could be restarted: {failure}"))
 
     def _tell_all(self, method: str) -> None:
@@ -250,6 +263,7 @@ class ReplicaDispatcher:
                 self._deal_until(
                     lambda: not self._calls and not self._working and all(map(Future.done, self._started.values()))
                 )
+                self._asleep = method == "sleep"
                 outcomes = {number: self._call(number, method) for number in self._loaded()}
             wait(outcomes.values())
             failures = {number: failure for number, outcome in outcomes.items() if (failure := outcome.exception())}

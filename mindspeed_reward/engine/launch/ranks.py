@@ -5,7 +5,6 @@ Replicas that split experts cannot, and count here as one.
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,17 +16,15 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from mindspeed_reward.engine.devices import open_device
-from mindspeed_reward.engine.devices.base import Device
-from mindspeed_reward.engine.interface import Engine
+from mindspeed_reward.engine.interface import EngineInfo
 from mindspeed_reward.engine.launch.borrowing import SHARED_PORTS, Slot
+from mindspeed_reward.engine.launch.building import BuildEngine
 from mindspeed_reward.engine.launch.dispatcher import RankLostError
 from mindspeed_reward.engine.parallel import Place, join_world
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import RankError, RefusedError
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled
 from mindspeed_reward.runtime.ports import reserve_port
-
-BuildEngine = Callable[[Device, Place], Engine]
 
 RAY_RESOURCES = {"cuda": "GPU", "npu": "NPU"}
 _VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
@@ -38,6 +35,8 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Hardware:
+    """The devices that a model's ranks are to run on."""
+
     kind: str
     threads: int | None
     for_megatron: bool
@@ -48,6 +47,8 @@ class Hardware:
 
 
 class _Rank:
+    """The Ray actor that holds one rank's engine."""
+
     def __init__(self) -> None:
         self._cancellation = Cancellation()
 
@@ -62,14 +63,15 @@ class _Rank:
         hardware: Hardware,
         rank: int,
         meeting_point: tuple[str, int],
-    ) -> Any:
+        asleep: bool,
+    ) -> EngineInfo:
         if hardware.threads:
             torch.set_num_threads(hardware.threads)
         device = open_device(hardware.kind, _device_index(hardware), for_megatron=hardware.for_megatron)
         layout = settings.parallel.model_copy(update={"dp": settings.parallel.ep})
         alone = layout.world_size == 1
         place = Place() if alone else join_world(device, layout, rank, *meeting_point, settings.rank_timeout)
-        self._engine = build(device, place)
+        self._engine = build(device, place, asleep=asleep)
         return self._engine.info
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -92,6 +94,8 @@ def _device_index(hardware: Hardware) -> int | None:
 
 
 class RankGroup:
+    """The actors of one replica, which are started, called and killed together."""
+
     def __init__(self, replica: int, settings: EngineSettings, hardware: Hardware) -> None:
         self._replica, self._settings, self._hardware = replica, settings, hardware
         self._placement = None
@@ -114,13 +118,13 @@ class RankGroup:
         actor = ray.remote(num_cpus=0, concurrency_groups={"pulse": 1}, runtime_env={"env_vars": environment})(_Rank)
         self._actors = [actor.options(**option).remote() for option in options]
 
-    def start(self, build: BuildEngine) -> Any:
-        """Load the model, and return its EngineInfo."""
+    def start(self, build: BuildEngine, asleep: bool) -> EngineInfo:
+        """Load the model on every rank."""
         meeting_point = self._finish([self._actors[0].meeting_point.remote()])
         calls = []
         for rank, actor in enumerate(self._actors):
             hardware = replace(self._hardware, shared_index=self._slots[rank][1]) if self._slots else self._hardware
-            calls.append(actor.start.remote(build, self._settings, hardware, rank, meeting_point))
+            calls.append(actor.start.remote(build, self._settings, hardware, rank, meeting_point, asleep))
         return self._finish(calls)
 
     def call(self, method: str, *arguments: Any) -> Any:

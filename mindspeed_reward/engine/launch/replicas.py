@@ -9,23 +9,32 @@ import torch
 
 from mindspeed_reward.engine.devices import device_count, resolve_kind
 from mindspeed_reward.engine.launch.borrowing import borrow
+from mindspeed_reward.engine.launch.building import BuildEngine
 from mindspeed_reward.engine.launch.dispatcher import ReplicaDispatcher
-from mindspeed_reward.engine.launch.ranks import RAY_RESOURCES, BuildEngine, Hardware, RankGroup
+from mindspeed_reward.engine.launch.ranks import RAY_RESOURCES, Hardware, RankGroup
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.runtime.ray_connection import is_private, ray_connection
 
 
 class ReplicaPool(ReplicaDispatcher):
+    """A dispatcher whose replicas are Ray actors. It holds the connection to Ray until it closes."""
+
     def __init__(
-        self, build: BuildEngine, settings: EngineSettings, key_cost: float = 0, *, for_megatron: bool = True
+        self,
+        build: BuildEngine,
+        settings: EngineSettings,
+        key_cost: float = 0,
+        *,
+        for_megatron: bool = True,
+        asleep: bool = False,
     ) -> None:
         npus = device_count("npu")
         with ExitStack() as connection:
             connection.enter_context(ray_connection(resources={"NPU": npus} if npus else None))
             hardware = _choose_hardware(settings, for_megatron)
             open_replica = partial(RankGroup, settings=settings, hardware=hardware)
-            super().__init__(open_replica, build, settings.parallel, hardware.kind, key_cost)
+            super().__init__(open_replica, build, settings.parallel, hardware.kind, key_cost, asleep=asleep)
             self._connection = connection.pop_all()
 
     def close(self) -> None:

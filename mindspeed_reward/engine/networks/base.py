@@ -109,7 +109,11 @@ class Network(ABC):
 
     @abstractmethod
     def sleep(self) -> None:
-        """Drop the cache, and move the weights off an accelerator."""
+        """Drop the cache, and leave the weights only in the host memory that the node's replicas share."""
+
+    def fastest_way(self) -> "Network":
+        """The network to run in this one's place. It is asked before each `wake`, so it may use the device to choose."""
+        return self
 
     def working(self) -> AbstractContextManager[None]:
         """Entered around `wake` and `run`."""
@@ -141,21 +145,6 @@ def cache_bytes(settings: EngineSettings, device: Device) -> int:
 
 def cache_tokens(settings: EngineSettings, device: Device, token_bytes: int) -> int:
     return min(cache_bytes(settings, device) // token_bytes, _MOST_CACHED_TOKENS)
-
-
-@contextmanager
-def computing_with(threads: int | None) -> Iterator[None]:
-    """With no gradients. The host program's thread count comes back afterwards."""
-    host_threads = torch.get_num_threads()
-    with torch.no_grad():
-        if threads is None or threads == host_threads:
-            yield
-            return
-        torch.set_num_threads(threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(host_threads)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from mindspeed_reward.engine.checkpoints.own_class import load_own_class
 from mindspeed_reward.engine.devices.base import Device
 from mindspeed_reward.engine.interface import EngineInfo, Head, Task, TrialInputs
 from mindspeed_reward.engine.networks.base import Network, Step
+from mindspeed_reward.engine.networks.weights import WeightMover
 from mindspeed_reward.engine.packing.micro_batches import MicroBatch, Positions, unshared_micro_batch
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
 from mindspeed_reward.engine.packing.tree import PrefixTree
@@ -31,9 +32,16 @@ class OwnClassNetwork(Network):
     needs_whole_rows = True
 
     def __init__(
-        self, folder: Path, settings: EngineSettings, task: Task, device: Device, trial_inputs: TrialInputs | None
+        self,
+        folder: Path,
+        settings: EngineSettings,
+        task: Task,
+        device: Device,
+        weights: WeightMover,
+        trial_inputs: TrialInputs | None,
     ) -> None:
         self.device = device
+        self._weights = weights
         auto = torch.float32 if device.torch_device.type == "cpu" else None
         self._model = load_own_class(folder, task, auto if settings.dtype == "auto" else getattr(torch, settings.dtype))
         config = getattr(self._model, "pretrained_model", self._model).config
@@ -44,7 +52,7 @@ class OwnClassNetwork(Network):
         text = config.get_text_config()
         self._vocab_size = text.vocab_size
         max_length = getattr(text, "max_position_embeddings", None) or _NO_LENGTH_LIMIT
-        self.wake()
+        weights.place(self._model)  # so a model that loads asleep is tried out on the host
         self._scores_each_token, outputs = self._try_out(folder, trial_inputs)
         self.info = EngineInfo(self._vocab_size, max_length - (self._reward_token is not None), outputs)
 
@@ -64,10 +72,10 @@ class OwnClassNetwork(Network):
             step.report(answers)
 
     def sleep(self) -> None:
-        self._model.to("cpu")
+        self._weights.to_host(self._model)
 
     def wake(self) -> None:
-        self._model.to(self.device.torch_device)
+        self._weights.to_device(self._model)
 
     def _answers(self, step: Step) -> torch.Tensor:
         read, rows = step.requests[0].read, step.batch.read_rows
@@ -102,7 +110,7 @@ class OwnClassNetwork(Network):
         return tokens if self._reward_token in (None, tokens[-1]) else np.append(tokens, self._reward_token)
 
     def _forward(self, tokens: Tokens) -> torch.Tensor:
-        ids = torch.tensor(tokens, dtype=torch.long, device=self.device.torch_device)[None]
+        ids = torch.tensor(tokens, dtype=torch.long, device=next(self._model.parameters()).device)[None]
         return self._reward_in(self._model(input_ids=ids, attention_mask=torch.ones_like(ids))).float()
 
     def _reward_in(self, returned: Any) -> torch.Tensor:

@@ -56,7 +56,8 @@ def assert_right(folder, source, shape=None):
 
 def test_it_is_refused_where_nothing_gives_the_rotary_base(converted):
     folder, source = converted
-    for shape in (None, shape_from_arguments(megatron_arguments(source, rotary_base=None))):
+    unset, default = (shape_from_arguments(megatron_arguments(source, rotary_base=base)) for base in (None, 10000))
+    for shape in (None, unset, default):
         with pytest.raises(ModelError, match=f"rotary base and scaling. Copy .* config.json into {folder},"):
             open_megatron_checkpoint(folder, shape)
 
@@ -66,15 +67,13 @@ def test_a_config_json_gives_them_even_against_an_inherited_setting(converted, c
     shutil.copy(source / "config.json", folder)
     assert_right(folder, source)
     assert_right(folder / "iter_0000001", source, shape_from_arguments(megatron_arguments(source, rotary_base=1e6)))
-    assert "not those of megatron_config" in caplog.text
+    assert "not megatron_config's 1000000.0" in caplog.text
 
 
-def test_a_setting_gives_them_and_the_default_is_pointed_out(converted, caplog):
+def test_a_setting_gives_them(converted, caplog):
     folder, source = converted
     assert_right(folder, source, shape_from_arguments(megatron_arguments(source, **SETTINGS)))
     assert not caplog.text.count("rotary")
-    open_megatron_checkpoint(folder, shape_from_arguments(megatron_arguments(source, rotary_base=10000)))
-    assert "wrong for Qwen and Llama 3" in caplog.text
 
 
 def test_a_training_runs_own_base_fills_in_for_an_absent_setting(saved, tmp_path):

@@ -131,9 +131,10 @@ def test_weights_and_vocabulary_that_the_config_forgot_are_used(saved, caplog):
     assert "linear_qkv.bias, which its config does not ask for" in caplog.text
 
 
-def test_another_rotary_base_is_pointed_out(saved, caplog):
-    assert opened(*saved["plain"], rotary_base=5).shape.rotary_base == 5
-    assert "saved with rotary_base 10000" in caplog.text
+def test_the_constants_of_training_win_over_those_that_a_config_inherits(saved, caplog):
+    inherited = opened(*saved["plain"], rotary_base=5e5, use_rope_scaling=True, norm_epsilon=0.1)
+    assert inherited.shape == opened(*saved["plain"]).shape
+    assert "10000.0, and not megatron_config's 500000.0" in caplog.text
 
 
 def test_a_release_with_transformer_engines_names_and_no_arguments(copy_of):

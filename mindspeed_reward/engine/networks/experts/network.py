@@ -17,6 +17,7 @@ from mindspeed_reward.engine.networks.experts.rounds import Rounds
 from mindspeed_reward.engine.networks.experts.votes import Votes
 from mindspeed_reward.engine.networks.tuned.layers import BuildBlock
 from mindspeed_reward.engine.networks.tuned.network import TunedNetwork
+from mindspeed_reward.engine.networks.weights import WeightMover
 from mindspeed_reward.engine.parallel import Place, megatron_at, own_group
 from mindspeed_reward.engine.settings import EngineSettings
 
@@ -30,6 +31,7 @@ class ExpertNetwork(TunedNetwork):
         settings: EngineSettings,
         task: Task,
         device: Device,
+        weights: WeightMover,
         place: Place,
         stage_layers: Sequence[int] | None = None,
     ) -> None:
@@ -42,7 +44,7 @@ class ExpertNetwork(TunedNetwork):
             self._experts, _ = own_group(stage, patience, device.backend)
             self._alone, _ = own_group(place.rank, patience)
             self._votes = Votes(own_group(stage, patience)[0] if place.layout.expert_ranks > 1 else None)
-        super().__init__(checkpoint, settings, task, device, place, stage_layers)
+        super().__init__(checkpoint, settings, task, device, weights, place, stage_layers)
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -32,6 +32,7 @@ class HybridNetwork(TunedNetwork):
         """Load the folder's vision tower, if it has one."""
         self._pictures = pictures = load_pictures(folder, self._stage, trial_inputs)
         if pictures:
+            self._weights.place(pictures.backbone)
             self._model.add_module("vision", pictures.backbone)  # so that it sleeps with the other weights
             self.info = replace(self.info, image_token=pictures.vision.image_token, processor_folder=str(folder))
 

@@ -79,7 +79,7 @@ def load_pictures(folder: Path, stage: RankState, trial_inputs: TrialInputs) -> 
     refuse_gaps(folder, missing, misshapen)
     for name, weight in tower.items():
         weight.copy_(weights.read(stored[name]))
-    return Pictures(backbone.to(stage.device.torch_device), folder)
+    return Pictures(backbone, folder)
 
 
 def _pieces(step: Step) -> Iterator[tuple[Request, int, int, int]]:

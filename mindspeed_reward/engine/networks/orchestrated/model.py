@@ -11,6 +11,7 @@ from mindspeed_reward.engine.interface import EngineInfo
 from mindspeed_reward.engine.networks.base import Step
 from mindspeed_reward.engine.networks.orchestrated.batches import BatchRules
 from mindspeed_reward.engine.networks.orchestrated.loading import HEAD_WEIGHT, load_network, unwrapped, used_weights
+from mindspeed_reward.engine.networks.weights import WeightMover
 from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.errors import ConfigError, ModelError
 
@@ -37,7 +38,9 @@ class OrchestratedModel:
         self.rules, self.device, self.place = rules, device, place
         with megatron_on(device):
             self.chunks = load_network(modules, model_provider, checkpoint)
-        self._asleep: list[tuple[torch.Tensor, torch.device]] = []
+        # Not the buffers, some of which Megatron keeps on the host.
+        self._parameters = torch.nn.ParameterList(weight for chunk in self.chunks for weight in chunk.parameters())
+        self._weights = WeightMover(device)
         network = unwrapped(self.chunks[-1])
         self.config = network.config
         self.dtype: torch.dtype = next(network.parameters()).dtype
@@ -66,7 +69,9 @@ class OrchestratedModel:
             collect_non_loss_data=True,
         )
 
-    def attempt(self, step: Step, chunk: Any, compute: Callable[[], torch.Tensor], lines: int, width: int) -> torch.Tensor:
+    def attempt(
+        self, step: Step, chunk: Any, compute: Callable[[], torch.Tensor], lines: int, width: int
+    ) -> torch.Tensor:
         """`Step.attempt` for a chunk's forward pass.
 
         Under tensor, context or expert parallelism that pass has collectives in its midst, at which the other ranks
@@ -95,12 +100,7 @@ class OrchestratedModel:
         self.announce([0, length] if self.rules.packed else None, positions)
 
     def sleep(self) -> None:
-        if not self._asleep:
-            self._asleep = [(weight, weight.device) for chunk in self.chunks for weight in chunk.parameters()]
-            for weight, _ in self._asleep:
-                weight.data = weight.data.cpu()
+        self._weights.to_host(self._parameters)
 
     def wake(self) -> None:
-        for weight, home in self._asleep:
-            weight.data = weight.data.to(home)
-        self._asleep = []
+        self._weights.to_device(self._parameters)

@@ -14,8 +14,9 @@ from mindspeed_reward.engine.checkpoints.transformers_loading import is_decoder,
 from mindspeed_reward.engine.devices.base import Device
 from mindspeed_reward.engine.interface import EngineInfo, Task
 from mindspeed_reward.engine.networks.base import Step
-from mindspeed_reward.engine.networks.pretrained.vision import Vision
 from mindspeed_reward.engine.networks.pretrained.language_head import LanguageHead
+from mindspeed_reward.engine.networks.pretrained.vision import Vision
+from mindspeed_reward.engine.networks.weights import WeightMover
 from mindspeed_reward.engine.settings import EngineSettings
 from mindspeed_reward.errors import ModelError
 
@@ -34,7 +35,9 @@ def _needs_eager_attention(config: Any) -> bool:
 class PretrainedModel:
     """A model as transformers loads it, with what we have found out about it."""
 
-    def __init__(self, folder: Path, settings: EngineSettings, task: Task, device: Device) -> None:
+    def __init__(
+        self, folder: Path, settings: EngineSettings, task: Task, device: Device, weights: WeightMover
+    ) -> None:
         config = load_config(folder)
         if task is not Task.REWARD and not is_decoder(config):
             raise ModelError(f"{folder} is a {config.model_type} model, not a causal one. Choose a causal model.")
@@ -42,7 +45,10 @@ class PretrainedModel:
         if dtype == "auto" and device.torch_device.type == "cpu":
             dtype = "float32"
         self.module = load_model(folder, config, task, dtype if dtype == "auto" else getattr(torch, dtype))
-        self.backbone, self.device = self.module.base_model, device
+        self.backbone = self.module.base_model
+        self.device = device
+        self.weights = weights
+        weights.place(self.module)
         self.dtype: torch.dtype = self.backbone.dtype
         self.config = self.backbone.config.get_text_config()
         self.parameters = inspect.signature(self.backbone.forward).parameters.keys()

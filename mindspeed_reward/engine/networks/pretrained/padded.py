@@ -52,10 +52,10 @@ class PaddedNetwork(Network):
     def sleep(self) -> None:
         if self.model.vision:
             self.model.vision.forget()
-        self.model.module.to("cpu")
+        self.model.weights.to_host(self.model.module)
 
     def wake(self) -> None:
-        self.model.module.to(self.device.torch_device)
+        self.model.weights.to_device(self.model.module)
 
     def _batches(self, tree: PrefixTree, budget: int) -> Iterator[list[int]]:
         """Rows of like length, each batch's longest first. A row with images goes alone."""

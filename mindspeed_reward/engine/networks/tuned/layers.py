@@ -9,15 +9,24 @@ import torch.nn.functional as F
 from mindspeed_reward.engine.checkpoints.base import ALL, Checkpoint
 from mindspeed_reward.engine.networks.forward_pass import ForwardPass, RankState
 from mindspeed_reward.engine.networks.tuned.residual import ResidualStream
+from mindspeed_reward.engine.networks.weights import WeightMover
 from mindspeed_reward.engine.packing.balance import even_slice
 from mindspeed_reward.runtime.cancellation import raise_if_cancelled
 
 
 class ShardReader:
-    """Reads a tensor-parallel rank's slices of a checkpoint onto its device."""
+    """Reads a tensor-parallel rank's slices of a checkpoint onto its device, or into the host copy of `asleep`."""
 
-    def __init__(self, checkpoint: Checkpoint, stage: RankState) -> None:
-        self._checkpoint, self.stage = checkpoint, stage
+    def __init__(self, checkpoint: Checkpoint, stage: RankState, asleep: WeightMover | None = None) -> None:
+        self._checkpoint = checkpoint
+        self.stage = stage
+        self._asleep = asleep
+        self._target = torch.device("cpu") if asleep else stage.device.torch_device
+
+    def finish(self, module: torch.nn.Module) -> None:
+        """Call this for each layer, so that replicas which load asleep never each hold the whole model."""
+        if self._asleep:
+            self._asleep.to_host(module)
 
     def has(self, name: str) -> bool:
         return self._checkpoint.size_of(name) is not None
@@ -29,7 +38,7 @@ class ShardReader:
         self, name: str, rows: slice = ALL, columns: slice = ALL, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
         return self._checkpoint.read(name, rows, columns).to(
-            self.stage.device.torch_device, dtype or self.stage.dtype, copy=True, memory_format=torch.contiguous_format
+            self._target, dtype or self.stage.dtype, copy=True, memory_format=torch.contiguous_format
         )
 
     def split_by_output(self, sizes: dict[str, int], has_bias: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -134,6 +143,7 @@ class PrefixTreeLayer(torch.nn.Module):
         self._stage, self._layer = reader.stage, layer
         self.mixer = mixer(reader, layer, **from_megatron)
         self.feed_forward = feed_forward(reader, layer, **from_megatron)
+        reader.finish(self)
 
     def forward(
         self, hidden_states: torch.Tensor, context: ForwardPass, **_from_megatron: Any

@@ -18,6 +18,7 @@ from mindspeed_reward.engine.networks.forward_pass import ForwardPass, RankState
 from mindspeed_reward.engine.networks.tuned.attention import SelfAttention
 from mindspeed_reward.engine.networks.tuned.layers import BuildBlock, FeedForward, ShardReader
 from mindspeed_reward.engine.networks.tuned.rotary import RotaryAngles
+from mindspeed_reward.engine.networks.weights import WeightMover
 from mindspeed_reward.engine.packing.balance import even_slice
 from mindspeed_reward.engine.packing.layouts import check_layout
 from mindspeed_reward.engine.parallel import Place, megatron_at
@@ -34,6 +35,7 @@ class TunedNetwork(Network):
         settings: EngineSettings,
         task: Task,
         device: Device,
+        weights: WeightMover,
         place: Place,
         stage_layers: Sequence[int] | None = None,
     ) -> None:
@@ -44,13 +46,16 @@ class TunedNetwork(Network):
         dtype = _choose_dtype(settings, checkpoint, device)
         stages = _stage_ranges(shape.layers, place.layout.pp, stage_layers)
         self.place = place
+        self._weights = weights
         self.device = verified(device, dtype, shape.head_size, shape.delta_net)
         self._stage = stage = RankState(shape, stages[place.pp], dtype, self.device, place)
         self._size_cache(settings, [replace(stage, layers=layers) for layers in stages])
         self._cache: torch.Tensor | None = None
 
         with self.working():
-            self._model = self._build_model(ShardReader(checkpoint, stage), task)
+            reader = ShardReader(checkpoint, stage, weights if weights.loads_asleep else None)
+            self._model = self._build_model(reader, task)
+            reader.finish(self._model)
             self._rotary = RotaryAngles(shape, device.torch_device)
         self.device.finish_loading(dtype)
 
@@ -61,16 +66,14 @@ class TunedNetwork(Network):
         self._model.run_schedule(map(self._forward_pass, steps), len(steps), self._read)
 
     def wake(self) -> None:
-        stage, device = self._stage, self.device.torch_device
-        if device.type != "cpu":
-            self._model.to(device)
+        stage = self._stage
+        self._weights.to_device(self._model)
         size = len(stage.attention_layers), self.cache_tokens, *stage.key_value_size
         self._cache = self.device.allocate_cache(size, stage.dtype)
 
     def sleep(self) -> None:
         self._cache = None
-        if self.device.torch_device.type != "cpu":
-            self._model.to("cpu")
+        self._weights.to_host(self._model)
 
     def _size_cache(self, settings: EngineSettings, stages: list[RankState]) -> None:
         """By the largest stage, so that every rank's directory is the same."""
