@@ -2,7 +2,7 @@
 
     python -m benchmarks.teacher_memory
 
-One micro-batch runs twice, each time in a new process: reading only the last hidden state of each row, and reading every
+One micro-batch runs twice, each time in a new process: reading only each row's last hidden state, and reading every
 token's log-probability and top K. The model has one small layer, so that little of the output layer's memory can hide
 under the layers' own peak. The accelerators' tiles are measured too, by running their code on the CPU.
 """

@@ -58,7 +58,9 @@ class OutputLayer:
         sizes = [len(targets.ids), count, count * top_k, count * top_k]
         own = step.attempt(partial(self._summarize, states, wanted, targets, step), sum(sizes))
         shares = torch.stack(gather(own, self.place.layout.tp, self.place.tp_group))
-        return step.attempt(partial(_answers, shares.split(sizes, dim=1), wanted, targets, step), targets.answer_sizes.sum())
+        return step.attempt(
+            partial(_answers, shares.split(sizes, dim=1), wanted, targets, step), targets.answer_sizes.sum()
+        )
 
     def _summarize(self, states: torch.Tensor, wanted: _Distributions, targets: Targets, step: Step) -> torch.Tensor:
         """Over this rank's tokens, flat: the asked logits (0 for others' tokens), log-sum-exps, top logits and ids."""
@@ -88,7 +90,9 @@ class OutputLayer:
                 if len(places):
                     picked[places] = logits[asked_rows, asked_columns].float()
                 first_id = self.tokens.start + number * width
-                totals[number, part] = fold_logits(device, logits, scales[part], first_id, top_logits[part], top_ids[part])
+                totals[number, part] = fold_logits(
+                    device, logits, scales[part], first_id, top_logits[part], top_ids[part]
+                )
                 del logits  # before the next tile is made
         # Float32 holds every id below 16 million exactly.
         return torch.cat((picked, totals.logsumexp(0), top_logits.flatten(), top_ids.flatten().float()))
@@ -104,7 +108,9 @@ def _answers(shares: Sequence[torch.Tensor], wanted: _Distributions, targets: Ta
     of_id = step.on_device(wanted.of_id)
     answers[step.on_device(ranges(starts, targets.counts))] = picked.sum(0) * scales[of_id] - total[of_id]
     if top_k:
-        top_logits, top_ids = (part.unflatten(1, (-1, top_k)).transpose(0, 1).flatten(1) for part in (top_logits, top_ids))
+        top_logits, top_ids = (
+            part.unflatten(1, (-1, top_k)).transpose(0, 1).flatten(1) for part in (top_logits, top_ids)
+        )
         best, order = top_logits.topk(top_k, dim=1)
         top = torch.cat((top_ids.gather(1, order), best * scales[:, None] - total[:, None]), dim=1)
         places = step.on_device(starts + targets.counts)[:, None] + torch.arange(2 * top_k, device=answers.device)

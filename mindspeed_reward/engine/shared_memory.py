@@ -28,7 +28,7 @@ class SharedBlock:
 
     def __init__(self, tensors: Sequence[torch.Tensor], *, copy_on_write: bool) -> None:
         """Without `copy_on_write`, nothing may write to the copies, as every holder would see it."""
-        contents = [tensor.detach().cpu().contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+        contents = [_bytes_of(tensor) for tensor in tensors]
         padded_sizes = [len(content) + -len(content) % _ALIGNMENT for content in contents]
         *offsets, size = accumulate(padded_sizes, initial=0)
         digest = hashlib.sha256(str([len(content) for content in contents]).encode())
@@ -53,6 +53,11 @@ class SharedBlock:
 def return_freed_memory() -> None:
     """Hand the system what the private copies held. glibc would keep the pages of all but the largest."""
     ctypes.CDLL(None).malloc_trim(0)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.detach().cpu().contiguous()
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)  # a lone element may have had any stride
 
 
 @contextmanager

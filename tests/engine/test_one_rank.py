@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from mindspeed_reward.engine.devices import cpu, cpu_kernels, cpu_products
 from mindspeed_reward.engine.interface import Task
-from mindspeed_reward.engine.networks.tuned.layers import PrefixTreeLayer
-from tests.engine.rows import assert_exact, assert_teacher_exact, engine_for, last_tokens, tree_of_rows
+from mindspeed_reward.engine.networks.tuned.layers import GatedMlp
+from tests.engine.rows import assert_exact, assert_teacher_exact, engine_for, last_tokens, outputs_of, tree_of_rows
 from tests.tiny_models import reference_features, reference_scores, save_tiny_model
 
 ROWS = tree_of_rows()
@@ -52,7 +52,7 @@ def test_every_family_matches_transformers(tmp_path, name, device):
 def test_bfloat16_is_about_as_close_to_float32_as_transformers_is(tmp_path, family, device):
     folder, rows = save_tiny_model(tmp_path, family, num_labels=4), tree_of_rows(groups=8)
     exact = reference_scores(folder, rows)
-    ours = engine_for(folder, dtype="bfloat16", device=device).run(last_tokens(rows)).values
+    ours = outputs_of(engine_for(folder, dtype="bfloat16", device=device), rows)
     theirs = reference_scores(folder, rows, torch.bfloat16)
     assert np.abs(ours - exact).mean() <= 1.5 * np.abs(theirs - exact).mean()
     assert np.abs(ours - exact).max() <= 1.5 * np.abs(theirs - exact).max()
@@ -107,18 +107,17 @@ def test_with_no_compiler_and_either_matrix_library_scores_are_the_same(tmp_path
 def test_running_out_of_memory_splits_the_micro_batch_and_fails_only_a_row_too_long_alone(
     folder, expected, monkeypatch
 ):
-    feed_forward = PrefixTreeLayer._feed_forward
+    forward = GatedMlp.forward
 
-    def with_room_for_150_tokens(layer, states):
+    def with_room_for_150_tokens(mlp, states, *residual):
         if len(states) > 150:
             torch.empty(2**60, dtype=torch.uint8)
-        return feed_forward(layer, states)
+        return forward(mlp, states, *residual)
 
-    monkeypatch.setattr(PrefixTreeLayer, "_feed_forward", with_room_for_150_tokens)
+    monkeypatch.setattr(GatedMlp, "forward", with_room_for_150_tokens)
     rows = [*ROWS, np.full(400, 100, dtype=np.int32)]
-    assert_exact(
-        engine_for(folder).run(last_tokens(rows)), reference_scores(folder, rows)
-    )  # in pieces, through the cache
+    in_pieces = engine_for(folder).run(last_tokens(rows))  # which go through the cache
+    assert_exact(in_pieces, reference_scores(folder, rows))
     result = engine_for(folder, cache_mb=0).run(last_tokens(rows))
     np.testing.assert_allclose(result.arrays[:-1], expected, atol=1e-4)
     assert list(result.errors) == [len(ROWS)]

@@ -112,7 +112,7 @@ class Network(ABC):
         """Drop the cache, and leave the weights only in the host memory that the node's replicas share."""
 
     def fastest_way(self) -> "Network":
-        """The network to run in this one's place. It is asked before each `wake`, so it may use the device to choose."""
+        """The network to run in this one's place. It is asked before each `wake`, and may use the device."""
         return self
 
     def working(self) -> AbstractContextManager[None]:

@@ -72,6 +72,7 @@ class NetworkScorer(Scorer):
         super().__init__(settings)
         self.folder = folder
         self._owns_engine = engine is None
+        self._weights_digest: str | None = None
         if engine is None:
             if settings.model is None:
                 raise ConfigError("A scorer that runs a model needs `model`: a hub name or a folder.")
@@ -79,11 +80,7 @@ class NetworkScorer(Scorer):
             tokenizer = model_tokenizer(self.folder, settings.trust_remote_code) if tokenizer is None else tokenizer
         self._check_model(tokenizer)
         if engine is None:
-            from mindspeed_reward.engine.launch.opening import open_engine
-
-            assert self.folder is not None
-            load = partial(open_engine, self.folder, settings, self.task, FolderTrialInputs(self.folder))
-            self._shared = hold_engine(self.folder, settings, self.task, load)
+            self._shared = self._open_engine(settings)
         else:
             self._shared = SharedEngine(engine)
         self._engine = engine = self._shared.engine
@@ -117,6 +114,18 @@ class NetworkScorer(Scorer):
         except BaseException:
             self._close_engine()
             raise
+
+    def _open_engine(self, settings: NetworkSettings) -> SharedEngine:
+        from mindspeed_reward.engine.checkpoints.digest import weights_digest
+        from mindspeed_reward.engine.launch.opening import open_engine
+
+        assert self.folder is not None
+        self._weights_digest = weights_digest(self.folder)
+        load = partial(open_engine, self.folder, settings, self.task, FolderTrialInputs(self.folder))
+        return hold_engine(self.folder, settings, self.task, load)
+
+    def weights_digest(self) -> str | None:
+        return self._weights_digest
 
     def _turn_end(self, tokenizer: Any) -> TurnEnd:
         return "template"

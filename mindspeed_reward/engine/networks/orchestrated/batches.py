@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_reward.engine.targets import ranges
-from mindspeed_reward.tokens.ids import Tokens
 from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.tokens.ids import Tokens
 
 _RING, _ULYSSES = "megatron_cp_algo", "ulysses_cp_algo"
 

@@ -46,7 +46,9 @@ class LanguageHead:
 
     def learn_logit_rule(self) -> None:
         """Give the model made-up logits in place of its output layer's, and see what it makes of them."""
-        given = torch.linspace(-_TRIAL_RANGE, _TRIAL_RANGE, self._linear.out_features, device=self._linear.weight.device)
+        given = torch.linspace(
+            -_TRIAL_RANGE, _TRIAL_RANGE, self._linear.out_features, device=self._linear.weight.device
+        )
         given[0], given[1] = _TINY_LOGIT, _HUGE_LOGIT
         ids = torch.ones(1, 1, dtype=torch.long, device=given.device)
         with self._linear.register_forward_hook(lambda *_: given.clone()[None, None]):
