@@ -2,44 +2,12 @@ import json
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from mindspeed_reward.scorers.instructions.kinds import KINDS
+from tests.scorers.instruction_cases import CASES, IFBENCH, IFEVAL, OPEN_INSTRUCT
 from tests.scorers.scoring import pipeline, read_rows, score_one
-
-ENGLISH = "the weather is warm and the children are playing outside"
-FRENCH = "il fait chaud et les enfants jouent dans le jardin"
-# For each kind: its arguments, a response that follows it, and responses that do not.
-CASES = {
-    "capital_word_frequency": ({"capital_frequency": 2, "capital_relation": "at least"}, "SO very BIG", "SO-BIG one"),
-    "english_capital": ({}, ENGLISH.upper(), ENGLISH.title(), FRENCH.upper()),
-    "english_lowercase": ({}, ENGLISH, ENGLISH.capitalize(), FRENCH),
-    "repeat_prompt": ({"prompt_to_repeat": "Name a tree."}, "name a tree. Oak.", "Sure. Name a tree."),
-    "two_responses": ({}, "Oak\n******\nAsh", "Oak\n******\nOak", "a******b******c", "Oak******"),
-    "number_placeholders": ({"num_placeholders": 2}, "[name] at [place]", "[name] at [place"),
-    "postscript": ({"postscript_marker": "P.S."}, "Bye.\nP. S. Write soon", "Bye. Pass."),
-    "constrained_response": ({}, "My answer is no.", "No.", "My answer is yes. My answer is no."),
-    "json_format": ({}, '```json\n{"a": 1}\n```', "{'a': 1}", "NaN"),
-    "multiple_sections": ({"section_spliter": "Part", "num_sections": 2}, "Part 1 a Part 2 b", "Part 1 a Part b"),
-    "number_bullet_lists": ({"num_bullets": 2}, "**Trees**\n* oak\n - ash", "* oak", "- a\n- b\n- c"),
-    "number_highlighted_sections": ({"num_highlights": 2}, "*oak* and **ash**", "*oak* and * *"),
-    "title": ({}, "<<Trees>>\nOak.", "<< >>", "<<Trees\n>>"),
-    "existence": ({"keywords": ["C++", "a.c"]}, "c++ and A.C", "C++ and abc"),
-    "forbidden_words": ({"forbidden_words": ["cat", "C++"]}, "A catalogue.", "A Cat.", "In C++ too"),
-    "frequency": ({"keyword": "oak", "frequency": 2, "relation": "less than"}, "Oak", "Oak, oak"),
-    "letter_frequency": ({"letter": "#", "let_frequency": 2, "let_relation": "at least"}, "#a #b", "#a b"),
-    "response_language": ({"language": "fr"}, FRENCH, ENGLISH, "12345"),
-    "nth_paragraph_first_word": (
-        {"num_paragraphs": 2, "nth_paragraph": 2, "first_word": "so"},
-        'A\n\n"So, b',
-        "So\n\nA",
-    ),
-    "number_paragraphs": ({"num_paragraphs": 2}, "a\n***\nb", "a\n\nb", "a *** *** b"),
-    "number_sentences": ({"num_sentences": 3, "relation": "less than"}, "Dr. Li paid 3.50. Good!", "Go. Now! Why?"),
-    "number_words": ({"num_words": 3, "relation": "at least"}, "one two three", "one two - -"),
-    "no_comma": ({}, "Oak and ash", "Oak, ash", "橡树，白蜡", "", "<think>Oak and"),
-    "end_checker": ({"end_phrase": "Any questions?"}, "Oak. any questions?<|im_end|>", "Any questions? Oak."),
-    "quotation": ({}, '<think>a, b</think>\n"Oak"', '"', '"Oak".'),
-}
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +23,62 @@ def test_agrees_with_the_public_verdicts(rewards, shared_data):
     assert np.mean(np.equal(ours, theirs)) >= 0.99
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_agrees_with_ifbench_s_verdicts(rewards, shared_data):
+    rows = read_rows(shared_data / "ifbench.jsonl")
+    assert (
+        np.mean([result.reward == row["correct"] for row, result in zip(rows, rewards.score(rows), strict=True)])
+        >= 0.97
+    )
+
+
+def test_every_kind_of_the_three_sets_is_known():
+    assert (len(IFEVAL), len(IFEVAL | OPEN_INSTRUCT), len(IFBENCH)) == (25, 54, 58)
+    assert set(KINDS) == set(CASES)
+
+
+@pytest.mark.parametrize("kind", CASES)
 def test_each_kind(rewards, kind):
-    arguments, *responses = CASES[kind.partition(":")[2]]
+    arguments, *responses = CASES[kind]
     results = [score_one(rewards, text, instruction_id_list=[kind], kwargs=[arguments]) for text in responses]
     assert [result.reward for result in results] == [1] + [0] * (len(responses) - 1)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.sampled_from([*"aB1 .?!,*-\n\t\"'([<。木🌳\x00\ud800İ", "***", "<i>", "Question 1", "Zimbabwe"]), max_size=12
+    )
+)
+def test_no_text_fails_a_row(rewards, pieces):
+    columns = {"instruction_id_list": list(CASES), "kwargs": [case[0] for case in CASES.values()]}
+    assert score_one(rewards, "".join(pieces), **columns).status == "ok"
+
+
+def test_where_the_arguments_leave_it_open_the_prompt_decides(rewards):
+    def rewards_of(prompt, kind, arguments, *responses):
+        columns = {"prompt": prompt, "instruction_id_list": [kind], "kwargs": [arguments]}
+        return [result.reward for result in rewards.score([{**columns, "response": text} for text in responses])]
+
+    span = "repeat:repeat_span", {"prompt_to_repeat": "Name a tall tree.", "n_start": 1, "n_end": 2}, "a tall", "am"
+    assert rewards_of("The indices are word indices, split by whitespace!", *span) == [1, 0]
+    assert rewards_of("The indices are character indices!", *span) == [0, 1]
+    arguments = {"keyword": "oak", "frequency": 2, "relation": "less than"}
+    twice = "keywords:word_count_different_numbers", arguments, "oak oak", "oak"
+    assert rewards_of("In your response, the word oak should appear 2 times.", *twice) == [1, 0]
+    assert rewards_of("In your response, the word oak should appear less than 2 times.", *twice) == [0, 1]
+
+
+@pytest.mark.parametrize("column", ["ground_truth", "answer"])
+def test_open_instruct_s_one_column(rewards, column):
+    both = {
+        "instruction_id": ["last_word:last_word_answer", "punctuation:no_comma"],
+        "kwargs": [{"last_word": "oak"}, None],
+    }
+    for stored in (str([both]), str([json.dumps(both)]), [str([both])], both):
+        result = score_one(rewards, "Yes, an oak", **{column: stored})
+        assert (result.reward, result.extras["it"]["followed"]) == (0, [True, False])
+        assert result.reasons["it"] == "The response does not follow punctuation:no_comma."
+    assert "has no instructions" in score_one(rewards, "Oak", **{column: "42"}).errors["it"]
 
 
 def test_credit_and_loose():

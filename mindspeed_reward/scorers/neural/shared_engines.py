@@ -17,6 +17,8 @@ _NOT_THE_ENGINE_S = {"model", "max_length", "overlong", "chat_template_kwargs"}
 
 @dataclass
 class SharedEngine:
+    """An engine, with the count of the scorers that hold it."""
+
     engine: Engine
     users: int = 0
     # Held by the thread that calls the engine.
@@ -30,26 +32,36 @@ class SharedEngine:
             self.engine.close()
 
 
-_opened: ContextVar[dict[Hashable, SharedEngine] | None] = ContextVar("opened engines", default=None)
+@dataclass
+class _Opening:
+    """The engines of the pipeline that is being opened."""
+
+    asleep: bool = False
+    engines: dict[Hashable, SharedEngine] = field(default_factory=dict)
+
+
+_opening: ContextVar[_Opening | None] = ContextVar("opening pipeline", default=None)
 
 
 @contextmanager
-def sharing_engines() -> Iterator[None]:
-    """Around the opening of one pipeline's scorers. Pipelines share nothing, as each sleeps and fails by itself."""
-    token = _opened.set({})
+def sharing_engines(asleep: bool = False) -> Iterator[None]:
+    """Around the opening of one pipeline's scorers. Pipelines share nothing, as each sleeps and fails by itself.
+
+    Models that are opened `asleep` leave their devices to the trainer until their first step.
+    """
+    token = _opening.set(_Opening(asleep))
     try:
         yield
     finally:
-        _opened.reset(token)
+        _opening.reset(token)
 
 
-def hold_engine(folder: Path, settings: EngineSettings, task: Task, open_engine: Callable[[], Engine]) -> SharedEngine:
-    """The caller must `release` it."""
-    opened = _opened.get()
-    opened = {} if opened is None else opened
+def hold_engine(folder: Path, settings: EngineSettings, task: Task, open_engine: Callable[..., Engine]) -> SharedEngine:
+    """The pipeline's engine for this model, which is opened if no other scorer has it. The caller must `release` it."""
+    opening = _opening.get() or _Opening()
     keys = set(EngineSettings.model_fields) - _NOT_THE_ENGINE_S
     key = folder.resolve(), task, settings.model_dump_json(include=keys)
-    if key not in opened:
-        opened[key] = SharedEngine(open_engine())
-    opened[key].users += 1
-    return opened[key]
+    if key not in opening.engines:
+        opening.engines[key] = SharedEngine(open_engine(asleep=opening.asleep))
+    opening.engines[key].users += 1
+    return opening.engines[key]
