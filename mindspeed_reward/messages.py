@@ -27,6 +27,24 @@ class Message(TypedDict, total=False):
     tool_calls: list[dict[str, Any]]
     tool_call_id: str
     name: str
+    # The policy began a call that cannot be read. Its text is in `content`.
+    has_broken_call: bool
+
+
+class RawTurn(str):
+    """A turn's text as the policy wrote it, which also carries the message that was parsed from it."""
+
+    message: Message
+
+    @classmethod
+    def of(cls, text: str, message: Message) -> "RawTurn":
+        turn = cls(text)
+        turn.message = message
+        return turn
+
+
+class Untyped(str):
+    """A call's argument from XML, which does not show whether `5` is a number or text."""
 
 
 Content = str | list[Message]
@@ -47,6 +65,8 @@ class ToolCall:
 
 
 def as_turns(content: Content | None, role: str) -> list[Message]:
+    if isinstance(content, RawTurn):
+        return [content.message]
     return [{"role": role, "content": content}] if isinstance(content, str) else list(content or [])
 
 

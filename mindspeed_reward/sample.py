@@ -9,6 +9,7 @@ from mindspeed_reward.images import Image
 from mindspeed_reward.messages import (
     Content,
     Message,
+    RawTurn,
     ToolCall,
     as_turns,
     calls_of,
@@ -114,6 +115,8 @@ class Sample:
         """The last assistant turn with its thinking inline, after any `<think>` that it continues."""
         if self.response is None:
             return None
+        if isinstance(self.response, RawTurn):
+            return (self.opening or "") + self.response
         turns = self.policy_turns
         return self.opening_of(len(turns) - 1) + text_with_thinking(turns[-1]) if turns else ""
 
@@ -128,7 +131,7 @@ class Sample:
     @property
     def written_text(self) -> str | None:
         """All that the policy wrote, in every turn: reasoning, text and the arguments of its calls."""
-        if not isinstance(self.response, list):
+        if not isinstance(self.response, list | RawTurn):
             return self.response
         pieces = []
         for turn in self.policy_turns:
@@ -158,7 +161,7 @@ class Sample:
         """The `<think>` that one of `policy_turns` continues, or nothing."""
         turn = self.policy_turns[number]
         # A parser that took out the thinking or the calls has seen the thinking end.
-        if turn.get("reasoning_content") or turn.get("tool_calls"):
+        if turn.get("reasoning_content") or turn.get("tool_calls") or isinstance(self.response, RawTurn):
             return ""
         if self.opening is not None:
             return self.opening

@@ -19,7 +19,7 @@ class SampleReader:
 
     def __init__(self, config: PipelineConfig) -> None:
         self._reader = _cached_reader(config.policy, config.policy_turns, config.policy_trust_remote_code)
-        self.policy = self._reader._policy
+        self.policy = self._reader.policy
         self._dependent = None if config.policy_turns else config.scorer_of_every_turn()
 
     def read(self, samples: Iterable[Sample]) -> Iterator[Sample]:

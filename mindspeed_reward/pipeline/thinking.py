@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import count
 from typing import cast
 
-from mindspeed_reward.messages import REASONING_KEYS, Content, Message, text_of
+from mindspeed_reward.messages import REASONING_KEYS, Content, Message, RawTurn, text_of
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.thinking import without_thoughts
 
@@ -16,7 +16,7 @@ def without_thinking(sample: Sample) -> Sample | None:
     templated = sample.templated
     response: Content
     if isinstance(sample.response, str):
-        response = without_thoughts(sample.response, sample.starts_thinking(0))
+        response = _strip_text(sample)
         if templated is not None and sample.response:
             before, found, after = templated.rpartition(sample.response)
             if not found:
@@ -34,6 +34,15 @@ def without_thinking(sample: Sample) -> Sample | None:
     # The tokens still hold the reasoning, and a model would prefer them to the text.
     sample = replace(sample, prompt_ids=None, response_ids=None, policy_tokens=None)
     return replace(sample, response=response, opening="", templated=templated)
+
+
+def _strip_text(sample: Sample) -> str:
+    text = sample.response
+    assert isinstance(text, str)
+    if not isinstance(text, RawTurn):
+        return without_thoughts(text, sample.starts_thinking(0))
+    stripped = without_thoughts(text, True if sample.opening else None)
+    return RawTurn.of(stripped, _strip_turn(text.message, sample.starts_thinking(0)))
 
 
 def _strip_turn(message: Message, starts_thinking: bool | None) -> Message:

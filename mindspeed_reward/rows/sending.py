@@ -9,6 +9,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from mindspeed_reward.images import Image
+from mindspeed_reward.messages import RawTurn
 from mindspeed_reward.rows.columns import Columns, fold_name
 from mindspeed_reward.rows.content import as_messages
 from mindspeed_reward.rows.groups import subgroup_key
@@ -37,6 +38,9 @@ def sample_as_row(sample: Sample, name_image: Callable[[Image], str], with_rollo
             notes["rollout"] = {part.name: getattr(rollout, part.name) for part in fields(rollout)}
         elif rollout.mask is not None:
             row["response_mask"] = rollout.mask
+    if isinstance(sample.response, RawTurn):
+        row["response"] = str(sample.response)
+        notes["parsed"] = [sample.response.message]
     if not sample.group_is_whole:
         notes["group_is_whole"] = False
     if sample.images:
@@ -78,6 +82,8 @@ def with_notes(sample: Sample) -> Sample:
         return sample
     plain = {name: notes[name] for name, kind in _PLAIN_NOTES.items() if type(notes.get(name)) is kind}
     is_recorded = "step" in notes
+    if notes.get("parsed") and isinstance(sample.response, str):
+        plain["response"] = RawTurn.of(sample.response, as_messages(notes["parsed"], f"{NOTES}.parsed")[0])
     return replace(
         sample,
         index=notes["index"] if type(notes.get("index")) is int else sample.index,

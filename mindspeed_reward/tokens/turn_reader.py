@@ -6,6 +6,7 @@ from mindspeed_reward.errors import InputError
 from mindspeed_reward.rows.forms import with_every_turn
 from mindspeed_reward.rows.groups import group_key
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.tokens.known_families import with_known_markers_read
 from mindspeed_reward.tokens.loading import load_tokenizer
 from mindspeed_reward.tokens.policy import Policy
 
@@ -18,16 +19,16 @@ class TurnReader:
     def __init__(
         self, policy: str | None = None, policy_turns: PolicyTurns | None = None, trust_remote_code: bool = False
     ) -> None:
-        self._policy = None if policy is None else Policy(load_tokenizer(policy, trust_remote_code))
+        self.policy = None if policy is None else Policy(load_tokenizer(policy, trust_remote_code))
         self._policy_turns = policy_turns
 
     def __call__(self, sample: Sample) -> Sample:
         if self._policy_turns == "all":
             sample = with_every_turn(sample)
-        if self._policy is None:
-            return sample
+        if self.policy is None:
+            return with_known_markers_read(sample)
         try:
-            return self._policy.read(sample)
+            return self.policy.read(sample)
         except InputError as error:
             raise InputError(f"row {sample.id!r}: {error}") from None
 

@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from mindspeed_reward.messages import ToolCall
+from mindspeed_reward.messages import ToolCall, Untyped
 from mindspeed_reward.rows.strict_json import load_json
 from mindspeed_reward.scorers.columns import structured
-from mindspeed_reward.scorers.tool_calls.written import UNREADABLE, Untyped, as_call, python_calls, written_calls
+from mindspeed_reward.tokens.written_calls import UNREADABLE, as_call, python_calls, written_calls
 
 _MAY_BE_LEFT_OUT = ""
 _LONGEST_LITERAL = 100_000

@@ -2,13 +2,13 @@
 
 from typing import Literal, TypeAlias
 
-from mindspeed_reward.messages import ToolCall, calls_of, text_of
-from mindspeed_reward.sample import Sample
-from mindspeed_reward.scorers.answers.conclusion import conclusion, tagged_answers
+from mindspeed_reward.messages import ToolCall, calls_of
+from mindspeed_reward.sample import CUT_OFF_REASON, FinalAnswer, Sample
+from mindspeed_reward.scorers.answers.conclusion import tagged_answers
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.columns import bad_column, plain_data
 from mindspeed_reward.scorers.tool_calls.expected import read_expected
-from mindspeed_reward.scorers.tool_calls.written import written_calls
+from mindspeed_reward.tokens.written_calls import UNREADABLE, written_calls
 from mindspeed_reward.types import Score
 
 
@@ -16,7 +16,9 @@ class ToolCallsSettings(Scorer.Settings):
     type: str = "tool_calls"
     # The column with the calls.
     expected: str = "expected_calls"
+    # `all` gives 1 only if every expected call is made, and no other. `share` gives the share of them that were made.
     credit: Literal["all", "share"] = "all"
+    # Whether the calls must come in the expected order.
     ordered: bool = False
 
 
@@ -29,36 +31,51 @@ class ToolCallsScorer(Scorer):
         self.required_columns = (settings.expected,)
 
     def score(self, sample: Sample) -> Score:
-        turn = sample.last_turn
-        if turn is None:
+        answer = sample.final_answer
+        if answer is None:
             return NO_TEXT
         try:
             expected = read_expected(sample.columns.get(self.settings.expected))
         except ValueError as error:
             return bad_column(self.settings.expected, error)
-        text = conclusion(turn) or ""
-        made = _calls_made(sample, text)
+        made = _calls_made(sample)
         # Calls past the expected number each cancel a right one, so that trying several never pays.
         surplus = max(0, len(made) - len(expected))
         fits = [[wanted.accepts(call) for call in made] for wanted in expected]
         matched = _most_in_order(fits) if self.settings.ordered else _most_pairs(fits)
         extras = {"matched": matched, "made": len(made), "expected": len(expected)}
         if not expected:
-            return Score(float(not made and bool(text)), extras=extras)
+            return Score(float(not made and bool(answer.text)), extras=extras, reason=_why_no_call(made, answer))
         share = max(0, matched - surplus) / len(expected)
-        return Score(share if self.settings.credit == "share" else float(share == 1), extras=extras)
+        value = share if self.settings.credit == "share" else float(share == 1)
+        reason = f"Calls expected: {len(expected)}. Calls made: {len(made)}, of which {matched} matched."
+        if UNREADABLE in made:
+            reason += " A call cannot be read."
+        return Score(value, extras=extras, reason=CUT_OFF_REASON if answer.cut_off and not made else reason)
 
 
-def _calls_made(sample: Sample, last_text: str) -> list[ToolCall]:
+def _why_no_call(made: list[ToolCall], answer: FinalAnswer) -> str:
+    if made:
+        return "No call was expected, and the response makes one."
+    if answer.text:
+        return "No call was expected, and the response answers without one."
+    return CUT_OFF_REASON if answer.cut_off else "No call was expected, but the response is empty."
+
+
+def _calls_made(sample: Sample) -> list[ToolCall]:
     """Those of every turn. A turn's text is read only where no parser has taken its calls out."""
     calls: list[ToolCall] = []
-    turns = sample.policy_turns
-    for turn in turns:
-        text = last_text if turn is turns[-1] else conclusion(text_of(turn)) or ""
-        pieces = tagged_answers(text) if text.startswith("<answer>") and text.endswith("</answer>") else [text]
+    for number, turn in enumerate(sample.policy_turns):
         parsed = [ToolCall(call.name, plain_data(call.arguments)) for call in calls_of(turn)]
-        calls += parsed or [call for piece in pieces for call in written_calls(piece)]
+        is_broken = bool(turn.get("has_broken_call"))
+        written = [] if parsed and not is_broken else _calls_in_text(sample.answer_of(number).text)
+        calls += parsed + (written or [UNREADABLE] * is_broken)
     return calls
+
+
+def _calls_in_text(text: str) -> list[ToolCall]:
+    pieces = tagged_answers(text) if text.startswith("<answer>") and text.endswith("</answer>") else [text]
+    return [call for piece in pieces for call in written_calls(piece)]
 
 
 def _most_pairs(fits: list[list[bool]]) -> int:

@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any
 
-from mindspeed_reward.messages import ToolCall
+from mindspeed_reward.messages import ToolCall, Untyped
 from mindspeed_reward.rows.strict_json import DECODER, load_json
 
 # An attempt at a call counts as one, and matches nothing.
@@ -19,10 +19,6 @@ _FENCED = re.compile(r"\A```\w{0,10}|```\Z")
 _BETWEEN_VALUES = re.compile(r"[\s;,]*")
 _LOOKS_LIKE_JSON_CALL = re.compile(r"\[?\s{0,20}\{\s{0,20}\"(?:name|type|function)\"")
 _LOOKS_LIKE_PYTHON_CALL = re.compile(r"\[\s{0,20}[\w.]{1,200}\(|[\w.]{1,200}\((?:\)\Z|\w{1,200} ?=)")
-
-
-class Untyped(str):
-    """A value from XML, which does not show whether `5` is a number or text."""
 
 
 def written_calls(text: str) -> list[ToolCall]:
