@@ -14,9 +14,9 @@ from multiprocessing.connection import Pipe
 import psutil
 
 from mindspeed_reward.runtime.cancellation import interrupted_by
-from mindspeed_reward.runtime.faults import MachineFault, backstop_seconds, is_outside_kill
+from mindspeed_reward.runtime.faults import MachineFault, backstop_seconds
 from mindspeed_reward.runtime.pool_process import Reply
-from mindspeed_reward.runtime.sandbox.guest.processes import describe_exit
+from mindspeed_reward.runtime.sandbox.guest.processes import describe_exit, is_outside_kill
 
 _TICK_SECONDS = 0.1
 _BOOTSTRAP = (

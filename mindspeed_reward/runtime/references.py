@@ -14,7 +14,7 @@ from typing import Any
 
 from mindspeed_reward.errors import ConfigError
 
-_OUR_FOLDER = str(Path(__file__).parents[2])
+_OUR_FOLDER = str(Path(__file__).parents[1]) + os.sep
 
 
 def anchored(reference: str, folder: Path) -> str:

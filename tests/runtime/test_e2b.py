@@ -91,3 +91,9 @@ def test_a_missing_key_is_refused(service, monkeypatch):
     monkeypatch.delenv("E2B_API_KEY")
     with pytest.raises(ConfigError, match="E2B_API_KEY"):
         pipeline("code", sandbox="e2b")
+
+
+def test_a_machine_never_asks_to_live_longer_than_e2b_allows(service):
+    with pipeline("code", sandbox="e2b", case_timeout=60) as rewards:
+        assert score_one(rewards, "print(1)", tests=[{"input": "", "output": "1"}] * 70).reward == 1
+    assert service.machines[0].options["timeout"] <= 3600

@@ -1,20 +1,15 @@
-"""The limits and the isolation. Every greedy program here also stops by itself."""
+"""The limits of every local sandbox. Every greedy program here also stops by itself."""
 
 import asyncio
-import logging
 import os
-import shutil
 import site
-import socket
-import sys
 import tempfile
 
 import psutil
 import pytest
 
-from mindspeed_reward.errors import ConfigError
-from mindspeed_reward.runtime.sandbox import local as local_sandbox
-from tests.scorers.scoring import eventually, our_processes, pipeline, score_one
+from tests.runtime.sandboxes import LOCAL_SANDBOXES, open_or_skip
+from tests.scorers.scoring import eventually, our_processes, score_one
 
 LIMITS = {"memory_mb": 200, "max_processes": 4, "max_output_mb": 1}
 FORKS = """
@@ -31,24 +26,9 @@ for _ in range(30):
 """
 
 
-def open_or_skip(sandbox, **settings):
-    try:
-        return pipeline("code", sandbox=sandbox, **settings)
-    except ConfigError as error:
-        if sandbox != "bubblewrap":
-            raise
-        pytest.skip(str(error))
-
-
-@pytest.fixture(scope="module", params=["bubblewrap", "process"])
+@pytest.fixture(scope="module", params=LOCAL_SANDBOXES)
 def rewards(request):
     with open_or_skip(request.param, timeout=60, **LIMITS) as opened:
-        yield opened
-
-
-@pytest.fixture(scope="module")
-def bubblewrap():
-    with open_or_skip("bubblewrap", timeout=60) as opened:
         yield opened
 
 
@@ -92,7 +72,10 @@ def test_the_kernel_refuses_roots_program_more_processes(rewards):
 def test_a_program_within_its_limits_may_use_processes_and_files(rewards):
     program = (
         "import multiprocessing, subprocess, sys, tempfile\n"
-        "lock = multiprocessing.Lock()\n"
+        "count = multiprocessing.Value('i', 0)\n"
+        "child = multiprocessing.Process(target=setattr, args=(count, 'value', 5))\n"
+        "child.start(), child.join()\n"
+        "assert count.value == 5\n"
         "with tempfile.TemporaryFile() as file: file.write(b'x')\n"
         "open('notes.txt', 'w').write('x')\n"
         "said = subprocess.check_output([sys.executable, '-c', 'print(7)'])"
@@ -119,7 +102,7 @@ def test_a_python_installed_under_tmp_does_not_count_as_a_programs_memory(monkey
             assert score_one(rewards, "import os, time\ntime.sleep(0.5)", tests=tests).reward == 1
 
 
-@pytest.mark.parametrize("sandbox", ["bubblewrap", "process"])
+@pytest.mark.parametrize("sandbox", LOCAL_SANDBOXES)
 def test_a_sleeper_is_stopped_and_nothing_is_left(sandbox, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     marker = f"30.{os.getpid()}"
@@ -149,44 +132,3 @@ def test_a_cancelled_rows_program_ends_at_once(rewards):
         assert await asyncio.to_thread(eventually, lambda: not is_sleeping(), 30)  # Its own limit is 60.
 
     asyncio.run(cancel())
-
-
-def test_bubblewrap_has_no_network(bubblewrap):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        program = f"import socket\nerror = socket.socket().connect_ex({listener.getsockname()!r})"
-        assert score_one(bubblewrap, program, tests="assert error != 0").reward == 1
-        with pipeline("code", sandbox="process") as unconfined:
-            assert score_one(unconfined, program, tests="assert error == 0").reward == 1
-
-
-def test_bubblewrap_hides_our_files_and_is_read_only(bubblewrap, tmp_path):
-    (tmp_path / "answers").write_text("42")
-    tests = [
-        f"assert not os.path.exists({str(tmp_path / 'answers')!r}) and not os.path.exists({__file__!r})",
-        f"for path in ['/', '/usr', '/dev', {sys.prefix + '/lib'!r}]: assert os.statvfs(path).f_flag & os.ST_RDONLY",
-    ]
-    assert score_one(bubblewrap, "import os", tests=tests).extras["it"]["outcome"] == "passed"
-
-
-@pytest.fixture
-def broken_bubblewrap(tmp_path, monkeypatch):
-    script = tmp_path / "bwrap"
-    script.write_text("#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2\nexit 1\n")
-    script.chmod(0o755)
-    monkeypatch.setattr(shutil, "which", lambda *_, **__: str(script))
-    local_sandbox._warn_once.cache_clear()
-
-
-def test_without_bubblewrap_one_warning_says_what_is_left(broken_bubblewrap, caplog):
-    with caplog.at_level(logging.WARNING):
-        for _ in range(2):
-            with pipeline("code") as rewards:
-                assert score_one(rewards, "x = 1", tests="assert x == 1").reward == 1
-    (warning,) = caplog.messages
-    assert "No permissions" in warning
-    assert "network" in warning
-
-
-def test_bubblewrap_by_name_is_never_replaced(broken_bubblewrap):
-    with pytest.raises(ConfigError, match="No permissions"):
-        pipeline("code", sandbox="bubblewrap")

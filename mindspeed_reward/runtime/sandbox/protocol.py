@@ -1,20 +1,28 @@
-"""What the code scorer asks of a sandbox, and what it gets back."""
+"""What a scorer asks of a sandbox, and what it gets back."""
 
 import json
 import marshal
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from mindspeed_reward.errors import RewardError
+from mindspeed_reward.runtime.faults import ATTEMPTS, backstop_seconds
+from mindspeed_reward.runtime.sandbox.guest.processes import describe_exit, is_outside_kill
 
 GUEST_FOLDER = Path(__file__).with_name("guest")
-# Seconds past a job's own limit after which a sandbox that has not answered is killed.
+# Seconds past a job's wall-clock limit after which a sandbox that has not answered is killed.
 GRACE_SECONDS = 30
 # Tests in Python are counted only as they run, so together they get the time of this many.
 _MOST_TIMED_TESTS = 100
+_COMPILE_SECONDS = 60
+_SENDS_SIGNALS = re.compile(
+    r"\b(?:p|t|tg|pthread_)?kill(?:pg|all)?\b|raise_signal|send_signal|\bSIG(?:KILL|STOP|TSTP|TERM|INT|HUP)\b"
+    r"|\braise\s?\(\d|Killed|Terminated"
+)
 # All that a program sees of the environment: ours may hold keys.
 ENVIRONMENT = {
     "PATH": "/usr/local/bin:/usr/bin:/bin",
@@ -25,6 +33,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",
+    "OPENSSL_CONF": "/dev/null",  # Node will not start if the system's file is there and cannot be read.
 }
 
 
@@ -33,36 +42,72 @@ class SandboxError(RewardError):
 
 
 @dataclass(frozen=True)
+class Commands:
+    """How to build and run a program that is not Python. Its source is saved as `file`, in the working folder."""
+
+    file: str
+    compile: Sequence[str]
+    run: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    # The toolchain's own folders, which the sandbox must show.
+    folders: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
 class Job:
     """A response, and either assertions to run beside it or inputs to run it on. Expected outputs stay outside."""
 
     # None stands for a program that has every name, and does nothing.
     code: str | None
+    # Seconds that the program may compute or sleep for.
     timeout: float
     memory_bytes: int
     output_bytes: int
     processes: int
     assertions: Sequence[str] = ()
-    # Text for standard input, or lists of arguments if there is a `function` to call.
+    # Text for standard input, or else arguments for `function`: a list, or a dict of named ones.
     inputs: Sequence[Any] = ()
     # With assertions, the name that they are about, if the row says.
     function: str | None = None
-    # The code that the prompt gave.
-    starter: str = ""
+    # The code that the prompt gave. The program and its tests may use its imports, constants and helpers.
+    preamble: str = ""
     keep_going: bool = False
     # Whether `timeout` is for each case or test.
     per_case: bool = False
+    commands: Commands | None = None
+    # What it may cost to start a case's process. That is our doing, so each case gets it on top of `timeout`.
+    start_seconds: float = 0.03
+    # The time for the assertions' own work, and for the messages between them and the program.
+    tests_seconds: float = 30
+    # Run the program in the tests' process. It could cheat there, so a pass must never be paid.
+    in_one_process: bool = False
+    # Code of our own, run once before the cases as the module `prepared`. It is not confined, and not charged.
+    preparation: str = ""
 
     @property
     def total_seconds(self) -> float:
         return self.timeout * ((len(self.inputs) or _MOST_TIMED_TESTS) if self.per_case else 1)
 
-    def encode(self, folders: Sequence[str], other_tasks: int = 0) -> bytes:
-        """`folders` are the program's to write in. `other_tasks` count towards the kernel's limit on its processes."""
+    @property
+    def wall_seconds(self) -> float:
+        """When to give up on a job that the machine is starving."""
+        harness = self.start_seconds * len(self.inputs) if self.inputs else self.tests_seconds
+        return backstop_seconds(self.total_seconds + harness) + (5 * _COMPILE_SECONDS if self.commands else 0)
+
+    @property
+    def sends_signals(self) -> bool:
+        """Whether the program might kill or stop itself, going by its text."""
+        return bool(_SENDS_SIGNALS.search(self.code or ""))
+
+    def encode(self, folders: Sequence[str], **place: Any) -> bytes:
+        """The supervisor's input. `folders` are the program's to write in, and `place` replaces the defaults below."""
         # The second part is for the tests' process alone.
-        tests = {"assertions": list(self.assertions), "entry_point": self.function or "", "starter": self.starter}
-        job = {name: value for name, value in vars(self).items() if name not in tests}
-        job |= {"folders": folders, "other_tasks": other_tasks, "total_seconds": self.total_seconds}
+        tests = {"assertions": list(self.assertions), "entry_point": self.function or ""}
+        job = {name: value for name, value in vars(self).items() if name != "assertions"}
+        job |= {name: getattr(self, name) for name in ("total_seconds", "wall_seconds", "sends_signals")}
+        job |= {"commands": self.commands and asdict(self.commands), "compile_seconds": _COMPILE_SECONDS}
+        # `other_tasks` count towards the kernel's limit on the program's processes. It must be able to read `installs`.
+        job |= {"folders": folders, "other_tasks": 0, "installs": [], "landlock": None, **place}
         # Not JSON, which refuses very long integers. Version 4 is every Python's since 3.4.
         parts = [marshal.dumps(part, 4) for part in (job, tests)]
         return b"".join(len(part).to_bytes(8, "big") + part for part in parts)
@@ -76,23 +121,47 @@ class Run:
     detail: str = ""
     passed: int = 0
     output: str = ""
+    # More about a failure, in whole sentences.
+    explanation: str = ""
 
 
 @dataclass(frozen=True)
 class Report:
+    """What came of a job: a run for each case that was reached, or one for all the assertions."""
+
     # How many tests there are; None if the program brought the sandbox down.
     total: int | None = None
     runs: Sequence[Run] = field(default_factory=list)
     bad_tests: str | None = None
     # Why the tests may be at fault. They are, if a job with no `code` gives a reason too.
     doubt: str | None = None
+    # How the machine got in the way, if it did.
+    disturbed: str | None = None
+    # The assertions used up `tests_seconds`, and whether they had asked the program anything by then.
+    overran: bool = False
+    used_program: bool = False
+    # The assertions failed, and perhaps only because the program's objects were in another process.
+    relied_on_handles: bool = False
 
 
 class Sandbox(ABC):
-    """Any number of threads may call `run` at once."""
+    """Runs jobs. Any number of threads may call `run` at once."""
+
+    # Its name in the `sandbox` setting.
+    kind: str
+
+    def run(self, job: Job) -> Report:
+        """Raises SandboxError if the machine disturbs every attempt."""
+        for _ in range(ATTEMPTS):
+            report = self._run_once(job)
+            if report.disturbed is None:
+                return report
+        if report.runs and job.sends_signals:  # Killed every time, and able to do that itself.
+            return replace(report, disturbed=None)
+        raise SandboxError(f"{report.disturbed} (tried {ATTEMPTS} times)")
 
     @abstractmethod
-    def run(self, job: Job) -> Report: ...
+    def _run_once(self, job: Job) -> Report: ...
 
     @abstractmethod
     def close(self) -> None:
@@ -105,12 +174,17 @@ def guest_arguments(parent_folder: str) -> list[str]:
     return ["-S", "-c", start]
 
 
-def read_report(output: str, errors: str) -> Report:
+def read_report(output: str, errors: str, status: int) -> Report:
+    """The report in a supervisor's output, or one that says how it ended without giving any."""
     _, started, report = output.partition("started\n")
-    if not started:
-        raise SandboxError(errors.strip().splitlines()[-1][:300] if errors.strip() else "it gave no output")
     try:
         fields = json.loads(report)
     except ValueError:
-        return Report(runs=[Run("crash", "the sandbox ended with the program")])
+        status = 128 - status if status > 128 else status  # That is how bubblewrap and shells pass on a signal.
+        if not started or status >= 0:
+            cause = errors.strip().rpartition("\n")[2][:300]
+            return Report(disturbed=cause or f"the sandbox {describe_exit(status)}")
+        # A response's source can crash Python's compiler, which runs in the supervisor.
+        ending = f"the sandbox {describe_exit(status)}"
+        return Report(runs=[Run("crash", ending)], disturbed=ending if is_outside_kill(status) else None)
     return Report(**{**fields, "runs": [Run(**run) for run in fields.get("runs", ())]})

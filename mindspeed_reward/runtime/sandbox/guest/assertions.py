@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import sys
 from collections import namedtuple
+from importlib import import_module
 from importlib.machinery import PathFinder
 
 from .notes import TESTS_FILE
 
-CAUGHT = "__caught__"
+# The functions that the tests' code is made to call: where it catches a failure, and on each side of a comparison.
+CAUGHT, SEEN = "__caught__", "__seen__"
 # `defines` is the name of a function or a class.
 Step = namedtuple("Step", "code is_test defines")
 
@@ -21,17 +24,17 @@ _CHECKING_CALLS = ("assert", "raises", "fail", "warns")
 
 
 class Plan:
-    """Raises SyntaxError or ValueError for tests that cannot judge a response.
+    """The steps of a row's tests. Raises SyntaxError or ValueError for tests that cannot judge a response.
 
-    `entry_point` names the function under test, and `starter` is the code that the prompt gave. Either may be empty.
+    `entry_point` names the function under test, and `preamble` has the prompt's statements. Either may be empty.
     """
 
-    def __init__(self, sources: list[str], entry_point: str, starter: str) -> None:
-        statements = [statement for source in sources for statement in _top_level(ast.parse(source, TESTS_FILE).body)]
+    def __init__(self, sources: list[str], entry_point: str, preamble: list[ast.stmt]) -> None:
+        statements = _top_level(ast.parse("\n".join(sources), TESTS_FILE).body)
         self.nodes = [node for statement in statements for node in ast.walk(statement)]
         self.used = {node.id for node in self.nodes if isinstance(node, ast.Name)}
         defined = {statement.name for statement in statements if isinstance(statement, _DEFINITIONS)}
-        additions = _helpers(starter, {*defined, entry_point}) if entry_point and starter else []
+        additions = _helpers(preamble, {*defined, entry_point}, self.used) if entry_point else []
         early = [*additions, *filter(_is_record, statements)]
         statements = [*additions, *statements]
         if entry_point and "check" in defined - self.used:  # HumanEval's harness makes this call.
@@ -57,6 +60,7 @@ class Plan:
                 "must have an `entry_point`"
             )
         self.may_hide_failures = any(_hides_failures(node) for node in self.nodes)
+        self.only_asks_yes_or_no = _only_asks_yes_or_no(self.nodes)
         _require_imports(self.nodes)
 
     def _uncalled_tests(self, statement: ast.stmt) -> int:
@@ -66,10 +70,46 @@ class Plan:
 
 
 def _step(statement: ast.stmt, checking: set[str]) -> Step:
-    code = compile(ast.Module([statement], []), TESTS_FILE, "exec", dont_inherit=True)
+    code = _compile_with_sides_seen(statement)
     if isinstance(statement, _DEFINITIONS):
         return Step(code, False, statement.name)
     return Step(code, _checks(statement, checking), None)
+
+
+def _compile_with_sides_seen(statement: ast.stmt) -> object:
+    """Compile a statement so that the two sides of each asserted comparison can be shown if it fails."""
+    asserts = [node for node in ast.walk(statement) if isinstance(node, ast.Assert)]
+    compared = [(node, node.test) for node in asserts if isinstance(node.test, ast.Compare) and len(node.test.ops) == 1]
+    for node, test in compared:
+        left, right = _seen(test.left, node.lineno, 0), _seen(test.comparators[0], node.lineno, 1)
+        node.test = ast.copy_location(ast.Compare(left, test.ops, [right]), test)
+    try:
+        return compile(ast.Module([statement], []), TESTS_FILE, "exec", dont_inherit=True)
+    finally:
+        for node, test in compared:
+            node.test = test
+
+
+def _seen(value: ast.expr, line: int, side: int) -> ast.expr:
+    """`value`, passed through the function that remembers it."""
+    place: dict = {"lineno": line, "col_offset": 0}
+    arguments = [ast.Constant(line, **place), ast.Constant(side, **place), value]
+    return ast.Call(ast.Name(SEEN, ast.Load(), **place), arguments, [], **place)
+
+
+def _only_asks_yes_or_no(nodes: list[ast.AST]) -> bool:
+    """Whether every check is that a call gives True."""
+    checks = [node.test for node in nodes if isinstance(node, ast.Assert)]
+    for node in nodes:
+        if isinstance(node, ast.Call) and _last_name(node.func).startswith(_CHECKING_CALLS):
+            if _last_name(node.func) != "assertTrue" or not node.args:
+                return False
+            checks.append(node.args[0])
+    for check in checks:
+        is_compared = isinstance(check, ast.Compare) and getattr(check.comparators[0], "value", None) is True
+        if not isinstance(check.left if is_compared else check, ast.Call):  # type: ignore[attr-defined]
+            return False
+    return bool(checks)
 
 
 def _top_level(body: list[ast.stmt]) -> list[ast.stmt]:
@@ -82,17 +122,34 @@ def _top_level(body: list[ast.stmt]) -> list[ast.stmt]:
     return statements
 
 
-def _helpers(starter: str, left_out: set[str]) -> list[ast.stmt]:
+def _helpers(preamble: list[ast.stmt], left_out: set[str], used: set[str]) -> list[ast.stmt]:
     """What the prompt's code defines besides. Tests check with these, and a response's copy could say anything."""
+    helpers = [n for n in preamble if (isinstance(n, _FUNCTIONS) or _is_record(n)) and n.name not in left_out]  # type: ignore[attr-defined]
+    wanted = used | {node.id for helper in helpers for node in ast.walk(helper) if isinstance(node, ast.Name)}
+    wanted -= {*left_out, *vars(builtins)}
+    statements = []
+    for node in preamble:
+        if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+            # As it stands, `from operator import *` would hide the `add` that a response was asked to write.
+            names = sorted(wanted.intersection(_public_names(node.module or "")))
+            statements += ast.parse(f"from {node.module} import {', '.join(names)}").body if names else []
+        elif node in helpers or _bound_by(node) & wanted:
+            statements.append(node)
+    return statements
+
+
+def _public_names(name: str) -> list[str]:
     try:
-        body = ast.parse(starter).body
-    except (SyntaxError, ValueError):
+        module = import_module(name)
+    except (ImportError, ValueError):
         return []
-    # A function that is only a docstring is still to be written.
-    written = [n for n in body if isinstance(n, _FUNCTIONS) and not isinstance(n.body[-1], (ast.Expr, ast.Pass))]
-    helpers = [node for node in body if (node in written or _is_record(node)) and node.name not in left_out]  # type: ignore[attr-defined]
-    imports = [node for node in body if isinstance(node, (ast.Import, ast.ImportFrom)) and node.names[0].name != "*"]
-    return [*imports, *helpers] if helpers else []
+    return getattr(module, "__all__", None) or dir(module)
+
+
+def _bound_by(statement: ast.stmt) -> set[str]:
+    if isinstance(statement, (ast.Import, ast.ImportFrom)):
+        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
+    return {_last_name(target) for target in getattr(statement, "targets", ())}
 
 
 def _report_caught_failures(node: ast.Try, checking: set[str]) -> None:

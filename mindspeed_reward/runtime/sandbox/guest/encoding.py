@@ -26,6 +26,12 @@ _INSIDES = (types.FrameType, types.TracebackType, types.CodeType, types.CellType
 _TEST_RUNNERS = ("unittest", "_pytest", "pytest", "bdb")
 _ERROR_FIELDS = ("errno", "strerror", "filename", "code", "value")
 _TEXT = "_text_at_home"
+# Built-in classes that go by another name, so that `isinstance(result, types.GeneratorType)` holds for a handle.
+_NAMES_IN_TYPES = "FunctionType GeneratorType AsyncGeneratorType MethodType MappingProxyType ModuleType"
+_TYPE_PATHS = {getattr(types, name): ("types", name) for name in _NAMES_IN_TYPES.split()}
+_NONE_TYPE_PATH = ("types", "NoneType") if hasattr(types, "NoneType") else None  # From Python 3.10.
+# Tests that only call these handles lose nothing by the split into two processes.
+_PLAIN_HANDLES = ("function", "method", "Solution", "_lru_cache_wrapper")
 
 
 def library_path(value: Any) -> tuple[str, str] | None:
@@ -49,10 +55,12 @@ def find(module: str, name: str, *, importing: bool = False) -> Any:
 
 
 class Encoding:
-    """`guarded` is the tests' end, which takes nothing on trust."""
+    """Encodes and decodes for one end. `guarded` is the tests' end, which takes nothing on trust."""
 
     def __init__(self, guarded: bool) -> None:
         self.guarded = guarded
+        # Whether an object has stayed behind as a handle, or a container in use is no longer kept in step.
+        self.relied_on_handles = False
         self._lent: list[Any] = []
         self._lent_numbers: dict[int, int] = {}
         self._borrowed: dict[int, Any] = {}
@@ -119,6 +127,7 @@ class Encoding:
             if kept < _KEPT_CONTAINERS and items + size <= _KEPT_ITEMS:
                 kept, items = kept + 1, items + size
             else:
+                self.relied_on_handles = True
                 self.forget([number])
                 stale.append(number)
         return stale
@@ -149,7 +158,7 @@ class Encoding:
             return None
         if issubclass(cls, type):
             # The tests' classes from libraries become the program's own. The other way, only those of data do.
-            path = library_path(value)
+            path = library_path(value) or (_NONE_TYPE_PATH if value is type(None) else None)
             if path and not issubclass(value, BaseException) and (self.guarded or _is_data_class(value)):
                 return ["library", *path]
             return self._encode_class(value)
@@ -158,6 +167,7 @@ class Encoding:
             return ["library", *path]
         if self.guarded and issubclass(cls, types.ModuleType):
             return None
+        self.relied_on_handles |= cls.__name__ not in _PLAIN_HANDLES
         described = self._encode_class(cls)
         return ["coroutine" if cls is types.CoroutineType else "object", self._lend(value), described]
 
@@ -168,7 +178,8 @@ class Encoding:
         bases = [
             base for base in cls.__bases__ if (issubclass(base, BaseException) if is_error else base is not object)
         ]
-        described = [cls.__name__, [self._encode_class(base) for base in bases], library_path(cls)]
+        path = library_path(cls) or _TYPE_PATHS.get(cls)
+        described = [cls.__name__, [self._encode_class(base) for base in bases], path]
         if is_error:
             return ["error_class", self._lend(cls), *described]
         found = {name: method for base in reversed(cls.__mro__) for name, method in vars(base).items()}
@@ -240,6 +251,7 @@ class Encoding:
         mirror = self.decode(described)
         if not is_remote(mirror):
             raise TypeError("an object's class is not its sender's")
+        self.relied_on_handles |= mirror.__name__ not in _PLAIN_HANDLES
         return self._borrow(number, object.__new__(mirror))
 
     def _decode_coroutine(self, number: int, described: list) -> Any:

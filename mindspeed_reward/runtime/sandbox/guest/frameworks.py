@@ -22,6 +22,8 @@ _PYTEST_OPTIONS = "-c /dev/null --noconftest --assert=plain --capture=sys --tb=n
 
 
 class Frameworks:
+    """Runs unittest's and pytest's tests, and takes over the runners that the tests start themselves."""
+
     def __init__(self, module: types.ModuleType, plan: Plan, text: str, tally: Tally, around: AroundTests) -> None:
         self._module, self._plan, self._tally, self._around = module, plan, tally, around
         self._needs_pytest = "pytest" in plan.imports | plan.used or any(hook in text for hook in _HOOKS)

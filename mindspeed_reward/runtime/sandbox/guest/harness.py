@@ -25,9 +25,15 @@ _PRELOADED |= {"matplotlib", "networkx", "pandas", "scipy", "sklearn", "sortedco
 
 
 class Program:
-    """A response, compiled. The supervisor makes it, so that every case starts with its imports done."""
+    """A response, compiled. The supervisor makes it, so that every case starts with its imports done.
 
-    def __init__(self, source: str, is_script: bool) -> None:
+    `preamble` has the prompt's imports, constants and helpers. The response need not repeat them.
+    """
+
+    def __init__(self, source: str, preamble: list[ast.stmt], is_script: bool) -> None:
+        self.source = source
+        self._preamble = preamble
+        self._undefined: set[str] = set()
         self._code: CodeType | Exception
         self._given: dict[str, str] = {}
         try:
@@ -39,11 +45,13 @@ class Program:
                     raise
                 source = _as_function(tree)
                 self._code = compile(source, RESPONSE_FILE, "exec", dont_inherit=True)
-            self._given = _modules_of(_undefined_names(source))
+            self._undefined = _undefined_names(source)
+            self._given = _modules_of(self._undefined)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             self._code = error
         else:
-            _preload([*_imported(tree), *self._given.values()])
+            used_preamble = ast.Module(preamble if self._undefined else [], [])
+            _preload([*_imported(tree), *_imported(used_preamble), *self._given.values()])
 
     def run(self, namespace: dict) -> None:
         if isinstance(self._code, Exception):
@@ -53,16 +61,45 @@ class Program:
             with contextlib.suppress(ImportError):
                 found = import_module(module)
                 setattr(builtins, name, found if name in _MODULES else getattr(found, name))
+        if self._undefined and self._preamble:
+            vars(builtins).update(self._names_from_prompt())
         exec(self._code, namespace)
 
+    def _names_from_prompt(self) -> dict[str, object]:
+        defined: dict[str, object] = {"__name__": "solution"}
+        for statement in self._preamble:
+            with contextlib.suppress(Exception):  # The program will meet a NameError, if it needs this one.
+                exec(compile(ast.Module([statement], []), "<prompt>", "exec", dont_inherit=True), defined)
+        return {name: defined[name] for name in self._undefined if name in defined}
 
-def lift_interpreter_limits() -> None:
+
+def read_preamble(code: str) -> list[ast.stmt]:
+    """The imports, constants and finished definitions in a prompt's code, whose last definition may break off."""
+    for text in (code, code.rpartition("\ndef ")[0], code.rpartition("\nclass ")[0]):
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+            if statements := ast.parse(text).body:
+                return list(filter(_is_given, statements))
+    return []
+
+
+def _is_given(statement: ast.stmt) -> bool:
+    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef)):  # One that is only a docstring is the task.
+        return not isinstance(statement.body[-1], (ast.Expr, ast.Pass))
+    if isinstance(statement, ast.Assign):  # An example such as `result = solve(3)` must not run.
+        calls = [node.func for node in ast.walk(statement) if isinstance(node, ast.Call)]
+        return all(getattr(function, "id", "") in ("float", "int", "TypeVar") for function in calls)
+    if isinstance(statement, ast.ImportFrom):
+        return statement.module != "__future__"
+    return isinstance(statement, (ast.Import, ast.ClassDef))
+
+
+def lift_interpreter_limits(stack_bytes: int) -> None:
     sys.setrecursionlimit(_RECURSION_LIMIT)
     if hasattr(sys, "set_int_max_str_digits"):
         sys.set_int_max_str_digits(0)
     most = resource.getrlimit(resource.RLIMIT_STACK)[1]
     # Not unlimited: it is also the size of each thread's stack in any interpreter that the program starts.
-    resource.setrlimit(resource.RLIMIT_STACK, (120 << 20 if most < 0 else min(most, 120 << 20), most))
+    resource.setrlimit(resource.RLIMIT_STACK, (stack_bytes if most < 0 else min(most, stack_bytes), most))
 
 
 def _as_function(tree: ast.Module) -> str:
@@ -107,10 +144,10 @@ def _imported(tree: ast.Module) -> list[str]:
 
 
 def _preload(modules: list[str]) -> None:
-    deadline = time.monotonic() + _PRELOAD_SECONDS
+    deadline = time.process_time() + _PRELOAD_SECONDS
     for module in modules:
         parts = module.split(".")
         is_library = parts[0] in _PRELOADED and not any(part.startswith(("_", "test", "conftest")) for part in parts)
-        if is_library and time.monotonic() < deadline:
+        if is_library and time.process_time() < deadline:
             with contextlib.suppress(Exception, SystemExit):  # The program will meet the same error.
                 import_module(module)

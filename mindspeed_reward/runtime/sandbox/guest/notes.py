@@ -10,6 +10,8 @@ TESTS_FILE = "<tests>"
 
 
 class Notes:
+    """Writes lines of JSON, each a kind and a text."""
+
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
 
@@ -26,12 +28,17 @@ class Notes:
             self.write("wrong_answer" if is_verdict else "exception", describe(error))
 
 
-def describe(error: BaseException) -> str:
+def line_in_tests(error: BaseException) -> int | None:
     line, trace = None, error.__traceback__
     while trace:
         if trace.tb_frame.f_code.co_filename == TESTS_FILE:
             line = trace.tb_lineno
         trace = trace.tb_next
+    return line
+
+
+def describe(error: BaseException) -> str:
+    line = line_in_tests(error)
     try:
         text = f"{type(error).__name__}: {str(error)[:300]}".rstrip(": ")
     except BaseException:

@@ -10,6 +10,7 @@ from importlib import import_module
 
 from .encoding import library_path
 from .harness import RESPONSE_FILE, Program
+from .introspection import introspect
 from .link import Link, LinkBroken
 from .notes import Notes
 from .quick_json import dumps
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def run_script(program: Program) -> None:
     try:
-        program.run(_new_module("__main__"))
+        program.run(new_module("__main__"))
     except SystemExit as exit:
         if exit.code:
             raise
@@ -32,8 +33,8 @@ def run_script(program: Program) -> None:
     atexit._run_exitfuncs()
 
 
-def run_call(program: Program, function: str, arguments: list[object], notes: Notes) -> None:
-    namespace = _new_module("solution")
+def run_call(program: Program, function: str, arguments: list | dict, notes: Notes) -> None:
+    namespace = new_module("solution")
     program.run(namespace)
     if hasattr(namespace.get("Solution"), function):
         target = getattr(namespace["Solution"](), function)
@@ -41,7 +42,8 @@ def run_call(program: Program, function: str, arguments: list[object], notes: No
         target = namespace[function]
     else:
         raise NameError(f"the response defines no {function}()")
-    notes.write("returned", dumps(_as_json(target(*arguments))))
+    returned = target(**arguments) if isinstance(arguments, dict) else target(*arguments)
+    notes.write("returned", dumps(_as_json(returned)))
 
 
 def _as_json(value: Any) -> Any:
@@ -59,41 +61,72 @@ def _as_json(value: Any) -> Any:
 
 
 def answer_tests(program: Program | None, link: Link) -> None:
-    """With no program, every name is one that does nothing. That shows what the tests do by themselves."""
-    # Not as __main__: a response's own demonstration may wait for input, or exit.
-    namespace = _new_module("solution")
-
-    def load(given: tuple, wanted: tuple[str, ...]) -> None:
-        namespace.update(given)
-        if program is not None:
-            program.run(namespace)
-        link.surroundings = AroundProgram(wanted)
-
-    def look_up(name: str) -> tuple:
-        if program is None:
-            return "value", type(name, (), {"__init__": _do_nothing}) if name[0].isupper() else _do_nothing
-        if name not in namespace:
-            return ("missing",)
-        value = namespace[name]
-        path = library_path(value) if isinstance(value, (type, types.ModuleType)) else None
-        return ("library", *path) if path and path[1] in ("", name) else ("value", value)
-
+    offer_operations(program, link)
     link.surroundings = AroundProgram(())
-    link.operations.update(
-        load=load,
-        look_up=look_up,
-        equals_anything=_equals_anything,
-        methods=lambda cls: [name for name in dir(cls) if isinstance(getattr(cls, name, None), types.FunctionType)],
-        subclass=lambda name, bases, body: types.new_class(name, bases, exec_body=lambda new: new.update(body)),
-    )
     with contextlib.suppress(LinkBroken):
         link.serve_for_ever()
     if link.broken != "ended":
         raise MemoryError if link.broken.startswith("MemoryError") else RuntimeError(link.broken)
 
 
+def offer_operations(program: Program | None, link: Link) -> None:
+    """Add what only the tests may ask for. With no program, every name is one that does nothing."""
+    # Not as __main__: a response's own demonstration may wait for input, or exit.
+    namespace = new_module("solution")
+    empty_function: Any = _do_nothing
+
+    def load(given: tuple, wanted: tuple[str, ...], says_yes: bool) -> None:
+        nonlocal empty_function
+        namespace.update(given)
+        if program is not None:
+            program.run(namespace)
+        empty_function = _Yes.function if says_yes else _do_nothing
+        if not link.is_direct:
+            link.surroundings = AroundProgram(wanted)
+
+    def look_up(name: str) -> tuple:
+        if program is None:
+            return "value", type(name, (), {"__init__": _do_nothing}) if name[0].isupper() else empty_function
+        if name not in namespace:
+            return ("missing",)
+        value = namespace[name]
+        path = library_path(value) if isinstance(value, (type, types.ModuleType)) else None
+        return ("library", *path) if path and path[1] in ("", name) else ("value", value)
+
+    link.operations.update(
+        load=load,
+        look_up=look_up,
+        equals_anything=_equals_anything,
+        methods=lambda cls: [name for name in dir(cls) if isinstance(getattr(cls, name, None), types.FunctionType)],
+        subclass=lambda name, bases, body: types.new_class(name, bases, exec_body=lambda new: new.update(body)),
+        introspect=lambda *call: introspect(program.source if program else "", *call),
+        code=_describe_code,
+        pickle=lambda value, protocol: import_module("pickle").dumps(value, protocol),
+        unpickle=lambda pickled: import_module("pickle").loads(pickled),
+    )
+
+
 def _do_nothing(*_: object, **__: object) -> None:
     pass
+
+
+class _Yes:
+    """The result of a program that does no work, and says that each of its results is right."""
+
+    @staticmethod
+    def function(*arguments: object, **options: object) -> object:
+        return any(isinstance(given, _Yes) for given in (*arguments, *options.values())) or _Yes()
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *_, **__: True
+
+
+def _describe_code(function: Any) -> tuple:
+    names = ("argcount", "posonlyargcount", "kwonlyargcount", "flags", "name", "names", "varnames", "freevars")
+    return tuple((f"co_{name}", getattr(function.__code__, f"co_{name}")) for name in names)
 
 
 def _equals_anything(value: Any) -> bool:
@@ -119,6 +152,6 @@ def _equals_anything(value: Any) -> bool:
     return False
 
 
-def _new_module(name: str) -> dict:
+def new_module(name: str) -> dict:
     sys.modules[name] = types.ModuleType(name)
     return vars(sys.modules[name])

@@ -10,23 +10,26 @@ import contextlib
 import gc
 import marshal
 import os
-import resource
 import signal
 import sys
-import time
 import warnings
 from collections.abc import Callable
 
 from . import processes, program
+from .clock import CONTACTS, Clock, new_meter
+from .confinement import Confinement, Limits
 from .examiner import examine
-from .harness import Program, lift_interpreter_limits
-from .link import Link
+from .harness import Program, lift_interpreter_limits, read_preamble
+from .link import DirectLink, Link
 from .notes import Notes, read_notes
 from .packages import add_packages
 from .quick_json import dumps
+from .watch import StarvedError, Watch
 
-_TICK_SECONDS = 0.05
 _FAULTS = ("memory_limit", "wrong_answer", "exception", "early_exit", "crash", "ended")
+# What a shell or a compiler prints when one of its children is killed.
+_SIGNS_OF_A_KILL = ("Killed", "Terminated", "SIGKILL", "SIGTERM", "signal: killed", "signal 9")
+_COMPILER_LIMITS = Limits(memory_bytes=2 << 30, file_bytes=1 << 28, processes=256, address_bytes=0, data_bytes=0)
 
 
 def main() -> None:
@@ -35,10 +38,20 @@ def main() -> None:
     print("started", flush=True)
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
-        is_script = bool(job["inputs"]) and not job["function"]
-        response = None if job["code"] is None else Program(job["code"], is_script)
-    supervisor = Supervisor(job)
-    report = supervisor.run_cases(response) if response and job["inputs"] else supervisor.run_assertions(response)
+        if job["preparation"]:
+            exec(job["preparation"], program.new_module("prepared"))
+        job["preamble"] = read_preamble(job["preamble"])
+        response = None
+        if job["code"] is not None and not job["commands"]:
+            response = Program(job["code"], job["preamble"], is_script=bool(job["inputs"]) and not job["function"])
+    supervisor = Supervisor(job, response)
+    try:
+        report = supervisor.run_cases() if job["inputs"] else supervisor.run_assertions()
+        report["disturbed"] = supervisor.kill
+    except StarvedError as error:
+        report = {"disturbed": str(error)}
+    finally:
+        processes.end_descendants()
     print(dumps(report), flush=True)
     os._exit(0)
 
@@ -56,82 +69,150 @@ def _read_part() -> dict:
 
 
 class Supervisor:
-    def __init__(self, job: dict) -> None:
-        self._job = job
-        self._parent = os.getppid()
-        self._last_moment = time.monotonic() + job["total_seconds"]
+    """Runs one job. `response` is None for a program in another language, or for the program that does nothing."""
+
+    def __init__(self, job: dict, response: Program | None) -> None:
+        self._job, self._response = job, response
         self._output_left = job["output_bytes"]
-        self._user = _choose_user(job["folders"])
-        self._examiner = 0
-        # A program starts as a copy of this process, with all the inputs in it. That memory is not held against it.
-        self._own_size, self._own_resident = processes.own_memory()
+        self._confinement = Confinement(job)
+        self._watch = Watch(job)
+        self._limits = _limits_of(job)
+        # How a process was killed, if we did not kill it and it did not crash.
+        self.kill: str | None = None
         gc.freeze()  # A child's collections would copy every page.
         processes.adopt_orphans()
         processes.allow_inspection(False)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGCHLD, signal.SIGTERM])
+        lift_interpreter_limits(stack_bytes=(256 if job["commands"] else 120) << 20)
+        sys.argv[:] = ["solution.py"]
 
-    def run_assertions(self, response: Program | None) -> dict:
-        streams = [_unnamed_file() for _ in range(4)]
+    def run_assertions(self) -> dict:
+        job = self._job
+        streams = _new_streams()
         requests, replies = os.pipe(), os.pipe()
+        program_meter = new_meter()
 
         def answer(_: Notes) -> None:
             _close(requests[1], replies[0])
-            program.answer_tests(response, Link(requests[0], replies[1], guarded=False))
+            program.answer_tests(self._response, Link(requests[0], replies[1], program_meter, guarded=False))
 
-        child = self._start(answer, streams)
+        child = 0 if job["in_one_process"] else self._confinement.start(answer, streams, self._limits)
         _close(requests[0], replies[1])
-        # Opened only now, so that the program does not have it.
-        verdicts = _unnamed_file()
-        tests: dict = {}
+        # Made only now, so that the program does not have them.
+        verdicts, tests_meter = processes.memory_file(), new_meter()
+        tests = {"preamble": job["preamble"]}
 
         def run_tests(notes: Notes) -> None:
-            examine(tests, self._job["keep_going"], Link(replies[0], requests[1], guarded=True), notes)
+            if job["in_one_process"]:
+                link: Link = DirectLink()
+                program.offer_operations(self._response, link)
+            else:
+                link = Link(replies[0], requests[1], tests_meter, guarded=True)
+            examine(tests, job["keep_going"], link, notes)
 
-        self._examiner = self._start(run_tests, [*streams[:3], verdicts], lambda: tests.update(_read_part()))
+        self._watch.examiner = examiner = self._confinement.start(
+            run_tests, [*streams[:3], verdicts], self._limits, lambda: tests.update(_read_part())
+        )
         _close(requests[1], replies[0])
-        statuses, breach = self._watch(self._examiner, child, verdicts)
+        clock = Clock(job["sends_signals"])
+        clock.add_tests(examiner, program_meter, tests_meter)
+        statuses, breach = self._watch.wait(examiner, self._limits, clock, self._tests_overtime(clock, verdicts), child)
         notes = read_notes(_read_and_close(verdicts))
         last = dict(notes)
         if "bad_tests" in last:
             return {"bad_tests": last["bad_tests"]}
-        if "ended" in last and child not in statuses and not breach:
-            statuses.update(self._watch(child, seconds=1)[0])  # Its pipes close just before it ends.
-        _, own_notes, breach = self._finish(streams, statuses, breach)
-        outcome, detail = (breach, "") if breach else _first_fault(notes)
+        if "ended" in last and child not in statuses and not breach:  # Its pipes close just before it ends.
+            statuses.update(self._wait(child, self._limits, 1)[0])
+        _, _, own_notes, breach = self._finish(streams, statuses, breach)
+        overran = breach == "overran"
+        outcome, detail = ("timeout" if overran else breach, "") if breach else _first_fault(notes)
         if outcome == "ended":
             outcome, detail = _outcome(statuses.get(child, 0), own_notes)
             outcome, detail = outcome or "early_exit", detail or "exited with status 0 before the tests ended"
         elif not outcome and "finished" not in last:
-            outcome, detail = "crash", f"the tests' process {processes.describe_exit(statuses[self._examiner])}"
+            outcome, detail = "crash", f"the tests' process {processes.describe_exit(statuses[examiner])}"
         run = {"outcome": outcome, "detail": detail, "passed": sum(kind == "passed" for kind, _ in notes)}
         doubts = [text for kind, text in notes if kind == "doubt"]
-        return {"total": int(last.get("total", 0)) or None, "runs": [run], "doubt": doubts[0] if doubts else None}
+        return {
+            "total": int(last.get("total", 0)) or None,
+            "runs": [{**run, "explanation": last.get("explanation", "")}],
+            "doubt": doubts[0] if doubts else None,
+            "overran": overran,
+            "used_program": bool(tests_meter[CONTACTS]),
+            "relied_on_handles": "relied_on_handles" in last,
+        }
 
-    def run_cases(self, response: Program) -> dict:
-        runs = []
-        for given in self._job["inputs"]:
-            runs.append(self._run_case(response, given))
-            outcome = runs[-1]["outcome"]
-            out_of_time = outcome == "timeout" and time.monotonic() > self._last_moment
-            if out_of_time or outcome == "output_limit" or (outcome and not self._job["keep_going"]):
+    def run_cases(self) -> dict:
+        job = self._job
+        report: dict = {"total": len(job["inputs"]), "runs": []}
+        if job["commands"] and (failure := self._compile()):
+            return {**report, "runs": [failure]}
+        seconds_left = job["total_seconds"]
+        for given in job["inputs"]:
+            run, seconds = self._run_case(given, min(job["timeout"], seconds_left) + job["start_seconds"])
+            report["runs"].append(run)
+            seconds_left -= min(max(0, seconds - job["start_seconds"]), job["timeout"])
+            out_of_time = run["outcome"] == "timeout" and (seconds_left < 1e-9 or not job["per_case"])
+            if out_of_time or run["outcome"] == "output_limit" or (run["outcome"] and not job["keep_going"]):
                 break
-        return {"total": len(self._job["inputs"]), "runs": runs}
+            if self.kill and not job["sends_signals"]:
+                break
+        return report
 
-    def _run_case(self, response: Program, given: str | list) -> dict:
+    def _tests_overtime(self, clock: Clock, verdicts: int) -> Callable[[], str]:
+        """The time for one test starts again whenever the tests write a verdict."""
+        job = self._job
+        written, test_started = 0, 0.0
+
+        def overtime() -> str:
+            nonlocal written, test_started
+            if job["per_case"] and (size := os.fstat(verdicts).st_size) > written:
+                written, test_started = size, clock.program_seconds
+            if clock.program_seconds > min(test_started + job["timeout"], job["total_seconds"]):
+                return "timeout"
+            return "overran" if clock.tests_seconds > job["tests_seconds"] else ""
+
+        return overtime
+
+    def _compile(self) -> dict | None:
+        """Write the source file and build it. Gives the run that stands for a failure."""
+        commands = self._job["commands"]
+        with open(commands["file"], "w", encoding="utf-8", errors="replace") as source:
+            source.write(self._job["code"] + "\n")
+            os.fchmod(source.fileno(), 0o644)
+        if not commands["compile"]:
+            return None
+        streams = _new_streams()
+        child = self._confinement.start(lambda _: self._execute(commands["compile"]), streams, _COMPILER_LIMITS)
+        statuses, breach, _ = self._wait(child, _COMPILER_LIMITS, self._job["compile_seconds"])
+        output, errors, notes, _ = self._finish(streams, statuses, breach)
+        self._output_left = self._job["output_bytes"]
+        if not breach and statuses[child] == 0:
+            return None
+        lines = (errors or output).splitlines()
+        first_error = next((line for line in lines if "error" in line.lower()), "\n".join(lines[:3]))
+        detail = f"the compiler hit its {breach}" if breach else first_error or _outcome(statuses[child], notes)[1]
+        return {"outcome": "compile_error", "detail": detail[:400]}
+
+    def _run_case(self, given: str | list | dict, seconds: float) -> tuple[dict, float]:
+        """One case's run, and the time that it took."""
         function = self._job["function"]
-        # Files rather than pipes: nothing has to drain them, and the kernel caps their size.
-        streams = [_unnamed_file() for _ in range(4)]
+        streams = _new_streams()
         if isinstance(given, str):
             with open(streams[0], "wb", closefd=False) as standard_input:
                 standard_input.write(given.encode(errors="replace"))
             os.lseek(streams[0], 0, os.SEEK_SET)
-            child = self._start(lambda _: program.run_script(response), streams)
-        else:
-            child = self._start(lambda notes: program.run_call(response, function, given, notes), streams)
-        statuses, breach = self._watch(child)
-        output, notes, breach = self._finish(streams, statuses, breach)
+
+        def body(notes: Notes) -> None:
+            if self._response is None:
+                self._execute(self._job["commands"]["run"])
+            elif isinstance(given, str):
+                program.run_script(self._response)
+            else:
+                program.run_call(self._response, function, given, notes)
+
+        child = self._confinement.start(body, streams, self._limits)
+        statuses, breach, seconds = self._wait(child, self._limits, seconds)
+        output, errors, notes, breach = self._finish(streams, statuses, breach)
         outcome, detail = (breach, "") if breach else _outcome(statuses[child], notes)
         if function:
             output = dict(notes).get("returned", "")
@@ -140,112 +221,44 @@ class Supervisor:
                 outcome, detail, output = "output_limit", "", ""
             elif not output and not outcome:
                 outcome, detail = "early_exit", "exited with status 0 before it returned"
-        return {"outcome": outcome, "detail": detail, "output": output}
+        explanation = f"Its standard error began {errors[:300]!r}." if outcome and errors else ""
+        return {"outcome": outcome, "detail": detail, "output": output, "explanation": explanation}, seconds
 
-    def _finish(self, streams: list[int], statuses: dict[int, int], breach: str) -> tuple[str, list, str]:
-        """End what is left, and give the program's output, its notes, and the limit that it breached."""
+    def _execute(self, command: list[str]) -> None:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it.
+        os.environ.update(self._job["commands"]["environment"])
+        os.execvp(command[0], command)
+
+    def _wait(self, child: int, limits: Limits, seconds: float) -> tuple[dict[int, int], str, float]:
+        clock = Clock(self._job["sends_signals"])
+        statuses, breach = self._watch.wait(
+            child, limits, clock, lambda: "timeout" if clock.program_seconds > seconds else ""
+        )
+        return statuses, breach, clock.program_seconds
+
+    def _finish(self, streams: list[int], statuses: dict[int, int], breach: str) -> tuple[str, str, list, str]:
+        """End what is left, and give the program's output, its errors, its notes, and the limit that it breached."""
         processes.end_descendants()
+        self._confinement.raise_if_failed()
         os.close(streams[0])
         output, errors, noted = (_read_and_close(stream) for stream in streams[1:])
         self._output_left -= len(output) + len(errors)
         if -signal.SIGXFSZ in statuses.values() or self._output_left < 0:
             breach = "output_limit"
-        return output.decode(errors="replace"), read_notes(noted), breach
+        error_text = errors.decode(errors="replace")
+        for status in filter(processes.is_outside_kill, statuses.values()):
+            self.kill = f"the program {processes.describe_exit(status)}"
+        if self._job["commands"] and any(sign in error_text for sign in _SIGNS_OF_A_KILL):
+            self.kill = "a process that the program or its compiler started was killed"
+        return output.decode(errors="replace"), error_text, read_notes(noted), breach
 
-    def _start(self, body: Callable[[Notes], None], streams: list[int], read_tests: Callable | None = None) -> int:
-        if child := os.fork():
-            return child
-        status, notes = 1, Notes(streams[3])
-        try:
-            if read_tests:
-                read_tests()
-            for number, stream in enumerate(streams[:3]):
-                os.dup2(stream, number)
-            sys.stdin, sys.stdout = (
-                open(number, mode, encoding="utf-8", closefd=False)  # noqa: SIM115
-                for number, mode in enumerate("rw")
-            )
-            sys.__stdin__, sys.__stdout__ = sys.stdin, sys.stdout  # type: ignore[misc, assignment]
-            self._confine(is_program=read_tests is None)
-            try:
-                body(notes)
-                status = 0
-            except SystemExit as exit:
-                status = exit.code % 256 if isinstance(exit.code, int) else int(exit.code is not None)
-            except BaseException as error:
-                notes.write_error(error)
-            for printed in (sys.stdout, sys.__stdout__):
-                with contextlib.suppress(Exception):
-                    printed.flush()  # type: ignore[union-attr]
-        finally:
-            os._exit(status)
 
-    def _confine(self, is_program: bool) -> None:
-        job = self._job
-        os.setsid()
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores it.
-        processes.drop_privileges(self._user)
-        processes.allow_inspection(is_program)  # A program needs it for /dev/stdin.
-        processes.die_with_parent()
-        limits = {
-            resource.RLIMIT_AS: self._own_size + job["memory_bytes"],
-            resource.RLIMIT_FSIZE: job["output_bytes"] + 1,
-            # Just above the limit, so that `_breach` sees it passed even once the program itself has exited.
-            resource.RLIMIT_NPROC: job["processes"] + 3 + (not job["inputs"]) + job["other_tasks"],
-            resource.RLIMIT_CORE: 0,
-        }
-        for kind, limit in limits.items():
-            with contextlib.suppress(ValueError):  # A lower limit is already in force.
-                resource.setrlimit(kind, (limit, limit))
-        lift_interpreter_limits()
-        sys.argv[:] = ["solution.py"]
-
-    def _watch(self, child: int, partner: int = 0, progress: int = 0, seconds: float = 0) -> tuple[dict[int, int], str]:
-        """Wait for the child to end or for a limit to be breached, and give exit statuses by process, and the breach.
-
-        The time for a case starts again whenever the file `progress` grows.
-        """
-        seconds = seconds or self._job["timeout"]
-        statuses: dict[int, int] = {}
-        deadline, next_look, written = time.monotonic() + seconds, time.monotonic() + _TICK_SECONDS, 0
-        while True:
-            with contextlib.suppress(ChildProcessError):
-                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                    if ended[0] in (child, partner):
-                        statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
-            now = time.monotonic()
-            if progress and (size := os.fstat(progress).st_size) > written:
-                deadline, written = now + seconds, size
-            if now > min(deadline, self._last_moment):
-                return statuses, "timeout"
-            if child in statuses:
-                return statuses, self._breach_at_exit()
-            if now >= next_look:
-                if breach := self._breach():
-                    return statuses, breach
-                if partner in statuses:  # What it started may hold its pipe open, and so keep the tests waiting.
-                    processes.kill_descendants(sparing=child)
-                next_look = time.monotonic() + _TICK_SECONDS
-            woken = signal.sigtimedwait([signal.SIGCHLD, signal.SIGTERM], _TICK_SECONDS)
-            if (woken and woken.si_signo == signal.SIGTERM) or os.getppid() != self._parent:
-                processes.end_descendants()
-                os._exit(1)
-
-    def _breach_at_exit(self) -> str:
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:  # The usual case, which needs no search of /proc.
-            return ""
-        return self._breach()
-
-    def _breach(self) -> str:
-        running = processes.descendants()
-        if sum(process.threads - (process.pid == self._examiner) for process in running) > self._job["processes"]:
-            return "process_limit"
-        used = sum(max(0, process.resident_bytes - self._own_resident) for process in running)
-        used += _size_of(self._job["folders"])
-        return "memory_limit" if used > self._job["memory_bytes"] else ""
+def _limits_of(job: dict) -> Limits:
+    limits = Limits(job["memory_bytes"], job["output_bytes"], job["processes"], address_bytes=0, data_bytes=0)
+    if not job["commands"]:
+        return limits._replace(address_bytes=processes.own_memory()[0] + job["memory_bytes"])
+    # Java, Node and Go reserve far more addresses than they use, and each thread's stack counts as data.
+    return limits._replace(data_bytes=job["memory_bytes"] + (4 << 30))
 
 
 def _first_fault(notes: list[tuple[str, str]]) -> tuple[str, str]:
@@ -262,51 +275,17 @@ def _outcome(status: int, notes: list[tuple[str, str]]) -> tuple[str, str]:
     return "", ""
 
 
+def _new_streams() -> list[int]:
+    """A child's input, output, errors and notes. Unlike pipes, files need no draining, and the kernel caps them."""
+    return [processes.memory_file() for _ in range(4)]
+
+
 def _close(*descriptors: int) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
-
-
-def _choose_user(folders: list[str]) -> int | None:
-    """For root, an id that nothing else runs under, so that the kernel counts this program's processes alone."""
-    if os.geteuid() != 0:
-        return None
-    chance = int.from_bytes(os.urandom(4), "big")
-    for user in (2**30 + chance % 2**29, 61184 + chance % 4336):  # A container may have only 65,536 ids.
-        with contextlib.suppress(OSError):
-            for folder in folders:
-                os.chown(folder, -1, user)
-                os.chmod(folder, 0o770)
-            return user
-    return None  # Root of a namespace with a single id, who is an ordinary user outside it.
-
-
-def _unnamed_file() -> int:
-    name = f".stream-{os.urandom(8).hex()}"
-    descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-    os.unlink(name)
-    os.fchmod(descriptor, 0o666)  # The program may open it again, as /dev/stdin or /dev/stdout.
-    return descriptor
 
 
 def _read_and_close(descriptor: int) -> bytes:
     with open(descriptor, "rb") as file:
         file.seek(0)
         return file.read()
-
-
-def _size_of(folders: list[str]) -> int:
-    """Without what is mounted below them: a Python installed under /tmp is not the program's doing."""
-    size, pending = 0, list(folders)
-    while pending:
-        folder = pending.pop()
-        with contextlib.suppress(OSError), os.scandir(folder) as entries:
-            device = os.stat(folder).st_dev
-            for entry in entries:
-                status = entry.stat(follow_symlinks=False)
-                if entry.is_dir(follow_symlinks=False) and status.st_dev != device:
-                    continue
-                size += 4096 + status.st_size
-                if entry.is_dir(follow_symlinks=False):
-                    pending.append(entry.path)
-    return size

@@ -27,6 +27,11 @@ def wanted_by(tests: str) -> tuple[str, ...]:
     return tuple(part for part, signs in _SIGNS.items() if any(sign in tests for sign in signs))
 
 
+def _place() -> tuple:
+    """The folder and the environment. The raw bytes are ten times quicker to copy, and this runs at every call."""
+    return getcwd(), environ._data.copy()  # type: ignore[attr-defined]
+
+
 def _random_states() -> tuple:
     numpy = sys.modules.get("numpy") and import_module("numpy.random").get_state()
     return import_module("random").getstate(), numpy and (numpy[0], tuple(numpy[1].tolist()), *numpy[2:])
@@ -39,12 +44,14 @@ def _set_random_states(python: tuple, numpy: tuple | None) -> None:
 
 
 class AroundTests:
+    """Notices what the tests change, and reports it with their next message."""
+
     def __init__(self, wanted: tuple[str, ...], tests: ModuleType, solution: ModuleType) -> None:
         self._wanted = wanted
         self._tests, self._solution = tests, solution
         self._watched: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self._patches: list[tuple] = []
-        self._place = (getcwd(), dict(environ))
+        self._place = _place()
         for name in ("stdin", "stdout", "stderr", "argv"):
             self.watch(sys, name)
 
@@ -87,9 +94,9 @@ class AroundTests:
             self._patches = patches
             news.append(("patches", *patches))
         with contextlib.suppress(FileNotFoundError):
-            if (place := (getcwd(), dict(environ))) != self._place:
+            if (place := _place()) != self._place:
                 self._place = place
-                news.append(("place", place[0], tuple(place[1].items())))
+                news.append(("place", place[0], tuple(environ.items())))
         if "seeds" in self._wanted:
             news.append(("seeds", *_random_states()))
         return tuple(news)
@@ -108,6 +115,8 @@ class AroundTests:
 
 
 class AroundProgram:
+    """Applies what the tests have changed, and reports the program's warnings and logs."""
+
     def __init__(self, wanted: tuple[str, ...]) -> None:
         self._wanted = wanted
         self._replaced: list[tuple[Any, str, Any]] = []

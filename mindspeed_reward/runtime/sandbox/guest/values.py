@@ -143,6 +143,29 @@ def _pandas(build: Any, parts: Any) -> Form:
     return Form(parts, build, lambda value, new: value.__init__(build(*new)))
 
 
+def _alias_parts(alias: Any) -> list:
+    """`List[int]`, `list[int]` or `int | None`, as the name or the class in front, and what is in the brackets."""
+    origin = getattr(alias, "__origin__", None)
+    is_union = origin is None or str(origin) == "typing.Union"
+    front = "Union" if is_union else getattr(alias, "_name", None) or origin
+    if not _is_alias(front, alias.__args__):
+        raise TypeError("an alias that stays at home")
+    return [front, *alias.__args__]
+
+
+def _is_alias(front: Any, arguments: tuple) -> bool:
+    # Text in the brackets is code, which `typing` may run.
+    is_known = front in ("Dict", "FrozenSet", "List", "Set", "Tuple", "Union", dict, frozenset, list, set, tuple)
+    return is_known and all(isinstance(one, type) or kind_of(type(one)) in _ALIASES or one is ... for one in arguments)
+
+
+def _alias(front: Any, *arguments: Any) -> Any:
+    if not _is_alias(front, arguments):
+        raise TypeError("not an alias")
+    return (getattr(import_module("typing"), front) if isinstance(front, str) else front)[arguments]
+
+
+_ALIASES = ("types.GenericAlias", "types.UnionType", "typing._GenericAlias", "typing._UnionGenericAlias")
 _TIME = ("hour", "minute", "second", "microsecond")
 _NUMPY_SCALAR = Form(lambda value: _array_parts(sys.modules["numpy"].asarray(value)), lambda *parts: _array(*parts)[()])
 _NUMPY_SCALARS = "bool bool_ longlong str_ bytes_ datetime64 timedelta64 float16 float32 float64 complex64 complex128"
@@ -169,6 +192,7 @@ FORMS: dict[str, Form] = {
     "collections.deque": _container(
         collections.deque, lambda queue: [queue.maxlen, *queue], lambda queue, new: queue.__init__(new[1:], new[0])
     ),
+    **dict.fromkeys(_ALIASES, Form(_alias_parts, _alias)),
     "array.array": Form(
         lambda items: [items.typecode, items.tobytes()], lambda *parts: import_module("array").array(*parts)
     ),
