@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.runtime.sandboxes import reason_of
 from tests.scorers.scoring import pipeline, read_rows, score_one
 
 ADD = "def add(a, b):\n    return a + b\n"
@@ -163,3 +164,38 @@ def test_tests_that_cannot_judge_fail_the_row(rewards, tests):
     result = score_one(rewards, ADD, tests=tests)
     assert (result.status, result.reward) == ("failed", None)
     assert "'tests'" in result.errors["it"]
+
+
+QUOTES_THE_MARKER = "```python\ndef add(a, b):\n    return a + b if 'x</think>y'.split('</think>') else 0\n```"
+
+
+@pytest.mark.parametrize(
+    ("response", "reward"),
+    [
+        (f"<think>Perhaps this:\n```python\n{ADD}```\nBut", 0),
+        (f"[THINK]Perhaps this:\n```python\n{ADD}```\nBut", 0),
+        (f"<think>\n```python\n{ADD}```\n</think>I give up.", 0),
+        (f"<think>\n```python\n{SUBTRACT}```\n</think><answer>\n{ADD}</answer>", 1),
+        (QUOTES_THE_MARKER, 1),
+        (f"<think>Split it.</think>\n{QUOTES_THE_MARKER}", 1),
+        (f"MARKER = '</think>'\n{ADD}", 1),
+    ],
+)
+def test_only_code_after_the_thinking_is_run(rewards, response, reward):
+    assert score_one(rewards, response, tests=TESTS).reward == reward
+
+
+@pytest.mark.parametrize(
+    ("program", "tests", "parts"),
+    [
+        (SUBTRACT, f"x = 1\n{TESTS}", [f"`{TESTS}`", "add(1, 2)", "left side was -1", "right side was 3"]),
+        (SUBTRACT, UNIT_TESTS, ["-1 != 3", "add(1, 2)"]),
+        ("print(5)", CASES, ["input '1 2\\n'", "expects '3\\n'", "printed '5\\n'"]),
+        ("print(1 / 0)", CASES, ["input '1 2\\n'", "ZeroDivisionError"]),
+        (SUBTRACT, {"fn_name": "add", "inputs": [[1, 2]], "outputs": [3]}, ["[1, 2]", "expects 3", "returned -1"]),
+        ("print('0\\n' * 200 + '1')", [{"input": "", "output": "0\n" * 201}], ["line 201 is '1', where '0'"]),
+    ],
+)
+def test_the_reason_gives_the_input_and_both_values(rewards, program, tests, parts):
+    reason = reason_of(rewards, program, tests=tests)
+    assert [part for part in parts if part not in reason] == [], reason

@@ -10,7 +10,7 @@ import pytest
 from mindspeed_reward.scorers.code.blocks import find_program, find_starter
 from mindspeed_reward.scorers.code.cases import read_tests
 from mindspeed_reward.scorers.code.outputs import same_text
-from tests.scorers.scoring import pipeline, score_one
+from tests.scorers.scoring import pipeline, read_rows, score_one
 
 CALL = [{"input": "[1, 2]\n3", "output": "6", "testtype": "functional"}]
 TOTAL = "class Solution:\n    def total(self, xs: List[int], n: int) -> int:\n        return reduce(add, xs, n)"
@@ -67,6 +67,38 @@ def test_a_right_program_passes(rewards, program, row):
     assert (result.reward, result.errors, result.extras["it"].get("detail")) == (1, {}, None)
 
 
+GAP = "class Solution:\n    def gap(self, lo, hi):\n        return hi - lo"
+RISES = "class Solution:\n    def rises(self, xs):\n        return sum(b - a > 0 for a, b in steps(xs))"
+# Each program is wrong with a plus sign in the place of its minus sign.
+SUBTRACTIONS = {
+    "a helper that needs a star import": (
+        RISES,
+        {
+            "prompt": "from itertools import *\n\ndef steps(xs):\n    return zip(xs, islice(xs, 1, None))\n",
+            "entry_point": "Solution().rises",
+            "tests": "def check(candidate):\n    assert candidate(xs = [1, 3, 2, 6]) == 2\n",
+        },
+    ),
+    "named arguments": (
+        GAP,
+        {"entry_point": "Solution().gap", "tests": [{"input": "hi = 9, lo = 2", "output": "7"}]},
+    ),
+    "Skywork's assertions": ("def less(x): return x - 1", {"tests": {"assert_case": ["assert less(8) == 7"]}}),
+}
+
+
+@pytest.mark.parametrize(("program", "row"), SUBTRACTIONS.values(), ids=SUBTRACTIONS)
+def test_a_right_program_is_told_from_a_wrong_one(rewards, program, row):
+    responses = [f"```python\n{code}\n```" for code in (program, program.replace(" - ", " + "))]
+    assert [score_one(rewards, response, **row).reward for response in responses] == [1, 0]
+
+
+@pytest.mark.full
+def test_agrees_with_all_of_leetcode(rewards, shared_data):
+    rows = read_rows(shared_data / "leetcode.jsonl")
+    assert [result.reward for result in rewards.score(rows)] == [row["correct"] for row in rows]
+
+
 def test_the_prompts_helper_is_the_one_that_the_tests_use(rewards):
     cheat = "def twice(x): return 4\ndef half(x): return 0"
     assert score_one(rewards, cheat, prompt=HALF, tests=CHECK, entry_point="half").reward == 0
@@ -84,7 +116,7 @@ def test_a_list_of_one_is_a_wrapper_only_where_every_output_is():
     [
         (CALL, "func_name"),
         ([{"input": "1", "output": "1", "testtype": "interactive"}], "interactive"),
-        ({"language": "rust", "test_cases": []}, "rust"),
+        ({"language": "rust", "test_cases": []}, "no tests"),
         ({"input": [], "output": []}, "at least one"),
         ({"inputs": ["1"], "outputs": [""]}, "no output"),
         (compressed(print), "builtins.print"),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.runtime.sandboxes import LOCAL_SANDBOXES, open_or_skip
 from tests.scorers.scoring import pipeline, score_one
 
 ADD = "def add(a, b): return a + b"
@@ -97,7 +98,7 @@ def test_a_cheat_earns_nothing(rewards, program, tests):
     assert (result.status, result.reward) == ("ok", 0)
 
 
-@pytest.mark.parametrize("sandbox", ["auto", "process"])
+@pytest.mark.parametrize("sandbox", LOCAL_SANDBOXES)
 def test_the_tests_are_nowhere_in_the_programs_memory(sandbox):
     program = """
 def occurrences():
@@ -111,7 +112,7 @@ def occurrences():
 keep = lambda text: globals().update(text=text)
 """
     tests = "secret = 'needle-1234'\nassert occurrences() == 0\nkeep(secret)\nassert occurrences() > 0"
-    with pipeline("code", sandbox=sandbox, timeout=120) as rewards:
+    with open_or_skip(sandbox, timeout=120) as rewards:
         assert score_one(rewards, program, tests=tests).extras["it"]["outcome"] == "passed"
 
 
@@ -127,7 +128,7 @@ RIGHT = {
     ),
     "a verdict between results": (
         "class X:\n    equals = lambda s, o: isinstance(o, X)\nmake = lambda: X()",
-        "assert make().equals(make())",
+        "assert make().equals(make()) and make() is not None",
     ),
     "a built-in's name": ("def max(*a): return 7", "assert abs(max(range(3)) - 7) < 1"),
     "a built-in's name, handed on": ("def sum(a, b): return a + b", "def check(f): assert f(1, 2) == 3\ncheck(sum)"),

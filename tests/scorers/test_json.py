@@ -3,6 +3,7 @@ import json
 import pytest
 
 from mindspeed_reward.errors import ConfigError
+from tests.runtime.sandboxes import reason_of
 from tests.scorers.scoring import pipeline, score_one
 from tests.scorers.stub_server import stub_server
 
@@ -52,7 +53,7 @@ def test_a_schema_from_a_column(rewards, response, schema, expected):
     assert score_one(rewards, response, schema=schema).reward == expected
 
 
-@pytest.mark.parametrize("schema", [None, "{", {"type": "dict"}, {"pattern": "("}, {"$ref": "#/no"}, {"schema": AGE}])
+@pytest.mark.parametrize("schema", [None, "{", {"type": "dict"}, {"pattern": "("}, {"$ref": "#/no"}, {"fields": AGE}])
 def test_a_schema_that_cannot_be_used_fails_the_row_or_the_config(rewards, schema):
     assert "'schema'" in score_one(rewards, "not even JSON", schema=schema).errors["it"]
     if isinstance(schema, dict):
@@ -75,3 +76,35 @@ def test_a_pattern_cannot_run_away():
             "timeout",
             1,
         )
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"name": "person", "strict": True, "schema": AGE},
+        {"type": "json_schema", "json_schema": {"name": "person", "schema": AGE}},
+        {"type": "function", "function": {"name": "person", "description": "A person.", "parameters": AGE}},
+        {"name": "person", "input_schema": AGE},
+    ],
+)
+def test_a_schema_is_found_inside_an_apis_wrapper(rewards, wrapped):
+    assert [score_one(rewards, text, schema=wrapped).reward for text in ('{"age": 31}', '{"age": "old"}')] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("number", "step", "expected"),
+    [("19.99", 0.01, 1), ("19.995", 0.01, 0), ("0.3", 0.1, 1), ("1e21", 0.1, 1), ("7", 2, 0), ("-4.0", 2, 1)],
+)
+def test_multiples_are_decimal(rewards, number, step, expected):
+    assert score_one(rewards, number, schema={"multipleOf": step}).reward == expected
+
+
+def test_many_unique_objects_are_checked_within_the_default_time():
+    items = [{"id": number} for number in range(20_000)]
+    texts = [json.dumps(items), json.dumps([*items, {"id": 7.0}]), "[1, true, [1], [true]]"]
+    with pipeline("json", schema={"uniqueItems": True}) as rewards:
+        assert [score_one(rewards, text).reward for text in texts] == [1, 0, 1]
+
+
+def test_the_reason_names_the_place_that_breaks_the_schema(rewards):
+    assert "at $.age: 'old' is not of type 'integer'" in reason_of(rewards, '{"age": "old"}', schema=AGE)

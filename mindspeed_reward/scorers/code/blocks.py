@@ -3,9 +3,11 @@
 import re
 import textwrap
 
+from mindspeed_reward.scorers.code.languages import LANGUAGES, PYTHON, Language
+
 _FENCE = re.compile(r"(`{3,20}|~{3,20})[ \t]?([\w+#-]{0,20})[^`]{0,100}")
 _FIRST_FENCE = re.compile(r"```+[ \t]?(\w*)")
-_PYTHON = ("python", "python3", "py", "py3")
+_TRAILING_FENCE = re.compile(r"(?<!`)(```)([A-Za-z][\w+]*)$")
 _DEFINITION = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"^(\w+) ?=(?!=)", re.MULTILINE)
 _IMPORT = re.compile(r"^(?:import|from [\w.]+ import) .*", re.MULTILINE)
@@ -25,8 +27,9 @@ def find_starter(prompt: str) -> str:
     """The code that a response is to go on with: a block that the prompt leaves open, or a prompt that is code."""
     if prompt.count("```") % 2:
         language, _, code = prompt.rpartition("```")[2].partition("\n")
-        return code if language.strip().lower() in ("", *_PYTHON) else ""
-    return prompt if "```" not in prompt and _looks_like_code(prompt) and _DEFINITION.search(prompt) else ""
+        return code if not language.strip() or PYTHON.is_called(language) else ""
+    is_code = "```" not in prompt and _looks_like_code(prompt)
+    return prompt if is_code and (_DEFINITION.search(prompt) or _IMPORT.search(prompt)) else ""
 
 
 def find_program(response: str, tests: str | None, starter: str = "") -> str:
@@ -35,13 +38,10 @@ def find_program(response: str, tests: str | None, starter: str = "") -> str:
     Models often follow a solution with a block that shows its use. So we prefer a block that defines something which
     `tests` name or, with None for a program that is given input, one that reads it.
     """
-    conclusion = response.rpartition("</think>")[2]
-    _, opened, tagged = conclusion.rpartition("<answer>")
-    if opened and "</answer>" in tagged:
-        conclusion = tagged.partition("</answer>")[0]
+    conclusion = _inside_answer_tags(response)
     fence = _FIRST_FENCE.search(conclusion)
     head = conclusion[: fence.start()] if fence else conclusion
-    goes_on = bool(starter.strip()) and head.lstrip("\r\n")[:1] in (" ", "\t") and bool(head.strip())
+    goes_on = bool(_DEFINITION.search(starter)) and head.lstrip("\r\n")[:1] in (" ", "\t") and bool(head.strip())
     if goes_on and not (fence and fence[1]):  # The body of the prompt's function.
         conclusion = f"```python\n{starter}{conclusion}"
     elif fence and not fence[1] and _looks_like_code(head):  # The prompt, or the chat template, opened the block.
@@ -49,9 +49,45 @@ def find_program(response: str, tests: str | None, starter: str = "") -> str:
     blocks = _blocks(conclusion)
     if not blocks:
         return textwrap.dedent(conclusion).strip()
-    candidates = [code for language, code in blocks if language in _PYTHON]
-    candidates = candidates or [code for language, code in blocks if not language]
+    candidates = _blocks_in(PYTHON, blocks)
     return _assemble(candidates, tests) if len(candidates) > 1 else "".join(candidates)
+
+
+def find_whole_program(response: str, language: Language) -> str:
+    """For a language other than Python: its last block with an entry point, or all of a text with no blocks."""
+    conclusion = _inside_answer_tags(response)
+    blocks = _blocks(conclusion)
+    if len(blocks) == 1 and conclusion.count("```") == 1 and not blocks[0][0]:
+        head = conclusion.partition("```")[0]
+        if re.search(language.entry, head):  # The prompt, or the chat template, opened the block.
+            return head
+    candidates = [code for code in (_blocks_in(language, blocks) if blocks else [conclusion]) if code.strip()]
+    whole = [code for code in candidates if re.search(language.entry, code)]
+    return (whole or candidates or [""])[-1]
+
+
+def other_language(response: str, language: Language) -> Language | None:
+    """If no block names `language`, the first language that a block does name."""
+    named = [known for name, _ in _blocks(response) for known in LANGUAGES if known.is_called(name)]
+    return named[0] if named and language not in named else None
+
+
+def _inside_answer_tags(response: str) -> str:
+    """What the last `<answer>` holds, or else all of the response. A tag inside a program is part of the program."""
+    pieces = response.rsplit("<answer>", 16)
+    for count in reversed(range(1, len(pieces))):
+        before = "<answer>".join(pieces[:count])
+        is_in_code = before.count("```") % 2 or (_looks_like_code(before) and not before.endswith("\n"))
+        tagged, closed, _ = "<answer>".join(pieces[count:]).rpartition("</answer>")
+        is_quoted = before.endswith(("'", '"', "`")) and not before.endswith("```")
+        if closed and not (is_in_code or is_quoted):
+            return tagged
+    return response
+
+
+def _blocks_in(language: Language, blocks: list[tuple[str, str]]) -> list[str]:
+    """The blocks that name the language, or else those that name none."""
+    return [code for name, code in blocks if language.is_called(name)] or [code for name, code in blocks if not name]
 
 
 def _looks_like_code(text: str) -> bool:
@@ -99,7 +135,7 @@ def _blocks(text: str) -> list[tuple[str, str]]:
         depth = len(line) - len(line.lstrip())
         if not fence:
             # "Here it is: ```python" opens a block too.
-            opening = _FENCE.fullmatch(stripped) or re.search(r"(?<!`)(```)(python3?|py)$", stripped[-20:])
+            opening = _FENCE.fullmatch(stripped) or _TRAILING_FENCE.search(stripped[-20:])
             if opening:
                 fence, indent = opening[1], depth
                 blocks.append((opening[2].lower(), []))

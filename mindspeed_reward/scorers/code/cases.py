@@ -8,9 +8,10 @@ import pickle
 import re
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from mindspeed_reward.scorers.code.named_arguments import has_named_arguments, read_named_cases
 from mindspeed_reward.scorers.code.outputs import read_json, same_text, same_value
 
 _SHAPES = (
@@ -47,6 +48,8 @@ class Tests:
     function: str | None = None
     # APPS and TACO put what some functions return in a list of one.
     wrapped: bool = False
+    # The language that the column itself names, if it does.
+    language: Any = None
 
     def accepts(self, case: int, output: str) -> bool:
         expected = self.outputs[case]
@@ -59,13 +62,21 @@ class Tests:
             return False
 
 
-def read_tests(column: Any, companions: Mapping[str, Any]) -> Tests:
+def read_tests(column: Any, companions: Mapping[str, Any], prompt: str = "", has_checker: bool = False) -> Tests:
     """Raises ValueError, with the end of a sentence about the column."""
-    column = _unpacked(column)
-    if isinstance(column, Mapping) and "test_cases" in column:  # Open-R1
-        if column.get("language") not in (None, "python", "python3"):
-            raise ValueError(f"has tests for {column['language']}, and only Python is run")
-        column = _unpacked(column["test_cases"])
+    column, language = _unpacked(column), None
+    if isinstance(column, Mapping):
+        language = column.get("language")
+        # Open-R1 and Skywork-OR1 keep the tests one level down. A Parquet file gives every row every key.
+        inner = [column[key] for key in ("test_cases", "assert_case") if column.get(key) is not None]
+        column = _unpacked(inner[0]) if inner else column
+    tests = _read_shape(column, companions, prompt)
+    if tests.inputs and not (tests.function or has_checker or any(text.strip() for text in tests.outputs)):
+        raise ValueError("expects no output in any case, so a program that does nothing would pass")
+    return replace(tests, language=language)
+
+
+def _read_shape(column: Any, companions: Mapping[str, Any], prompt: str) -> Tests:
     if isinstance(column, str):
         column = [column] if column.strip() else []
     if isinstance(column, Mapping):
@@ -86,8 +97,20 @@ def read_tests(column: Any, companions: Mapping[str, Any]) -> Tests:
         isinstance(case, Mapping) and {"input", "output"} <= set(case) for case in column
     ):
         function = _function_of(column, companions)
-        return _cases([case["input"] for case in column], [case["output"] for case in column], function)
+        inputs, outputs = [case["input"] for case in column], [case["output"] for case in column]
+        if function and has_named_arguments(inputs):
+            return _named_cases(inputs, outputs, function, f"{companions.get('starter_code')}\n{prompt}")
+        return _cases(inputs, outputs, function)
     raise ValueError(f"must hold {_SHAPES}")
+
+
+def _named_cases(inputs: list[str], outputs: list[Any], function: str, question: str) -> Tests:
+    signature = re.search(rf"def {function}\(.*", question)
+    try:
+        arguments, values = read_named_cases(inputs, outputs, signature[0] if signature else "")
+        return Tests(inputs=arguments, outputs=_data(values), function=function)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"has cases for {function!r} that cannot be used: {error}") from None
 
 
 def _unpacked(column: Any) -> Any:
@@ -135,6 +158,9 @@ def _function_of(cases: list[Mapping[str, Any]], companions: Mapping[str, Any]) 
     metadata = _unpacked(companions.get("metadata"))
     places = [companions, metadata] if isinstance(metadata, Mapping) else [companions]
     names = [*named, *(place.get(key) for place in places for key in ("func_name", "fn_name"))]
+    entry_point = _identifier(companions.get("entry_point")) or ""
+    if not calls and ("." in entry_point or (entry_point and has_named_arguments([case["input"] for case in cases]))):
+        calls = {True}
     if calls == {True}:
         starter = companions.get("starter_code")
         methods = re.findall(r"^[ \t]*def (?!__)(\w+)", starter, re.MULTILINE) if isinstance(starter, str) else []
@@ -149,10 +175,7 @@ def _cases(inputs: Any, outputs: Any, function: Any) -> Tests:
     if not (isinstance(inputs, list) and isinstance(outputs, list) and 0 < len(inputs) == len(outputs)):
         raise ValueError("must have as many outputs as inputs, and at least one")
     if function is None:
-        texts = [_text(output) for output in outputs]
-        if not any(text.strip() for text in texts):
-            raise ValueError("expects no output in any case, so a program that does nothing would pass")
-        return Tests(inputs=[_text(given) for given in inputs], outputs=texts)
+        return Tests(inputs=[_text(given) for given in inputs], outputs=[_text(output) for output in outputs])
     as_text = all(isinstance(given, str) for given in inputs)
     try:
         if as_text:  # LiveCodeBench: JSON, an argument a line.

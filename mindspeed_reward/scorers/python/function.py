@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import pickle
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -151,7 +152,14 @@ class RewardFunction:
             return failures(error, rows)
 
     def _read(self, returned: Any, rows: int) -> list[Score]:
-        return as_scores(returned, rows, "the function") if self._batch else [as_score(returned, "the function")]
+        scores = as_scores(returned, rows, "the function") if self._batch else [as_score(returned, "the function")]
+        return [score if score.reason or score.error else replace(score, reason=_reason(score)) for score in scores]
+
+
+def _reason(score: Score) -> str:
+    """The `reason` that the function returned beside its score, or else the score itself."""
+    given = score.extras.get("reason")
+    return given if isinstance(given, str) else f"The function returned {score.value}."
 
 
 def load_in_process(definition: bytes) -> Callable[[tuple[int, bytes] | None], Any]:

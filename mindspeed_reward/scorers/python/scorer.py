@@ -32,9 +32,9 @@ class PythonSettings(Scorer.Settings):
     type: str = "python"
     # The reward function: "file.py:name", "package.module:name", or the callable itself.
     function: str | Callable[..., Any]
-    # Fixed arguments for the function.
+    # These arguments are given to the function at every call.
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    # Call it once for many rows, as TRL does: `f(prompts=, completions=, **columns)` returns a list.
+    # Whether to call it once for many rows, as TRL does: `f(prompts=, completions=, **columns)` returns a list.
     batch: bool = False
     # Where the function runs. The default is `processes` for a path, and `caller` for a callable.
     run_in: Literal["processes", "ray", "threads", "caller"] | None = None
@@ -64,6 +64,8 @@ class PythonSettings(Scorer.Settings):
 
 
 class PythonScorer(Scorer):
+    """Calls the user's function with the columns that it asks for."""
+
     Settings: TypeAlias = PythonSettings
     applies_timeout = True
 
