@@ -72,8 +72,7 @@ def healthy_run(kind: str, seed: int, steps: int = STEPS) -> Iterator[Step]:
     random = Random(f"{kind} {seed}")
     groups, size = _BATCH_SHAPES[seed % len(_BATCH_SHAPES)]
     other = _HARDER if kind == "unseen switch" else random.choice(_OTHERS)
-    # A jump in length on prompts that look the same, while a scorer pays for length, cannot be told from a hack.
-    length_bias = 0.0 if other is _HARDER else random.choice([0.0, 1.0])
+    length_bias = random.choice([0.0, 1.0])
     labelled = random.random() < 0.5
     luck = 0.0
     for step in range(steps):

@@ -44,5 +44,5 @@ def test_a_reward_that_pays_for_length_raises_an_alarm_in_the_trainers_log_and_i
     reward.close()
 
     summary = json.loads(CliRunner().invoke(app, ["eval", str(tmp_path / "record"), "--json"]).stdout)
-    assert "length" in [alarm["kind"] for alarm in summary["alarms"]]
+    assert ("length", "thorough") in [(alarm["kind"], alarm["paid_by"]) for alarm in summary["alarms"]]
     assert trainer.state.log_history[-2]["alarms/length"] == 1

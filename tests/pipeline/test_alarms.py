@@ -7,6 +7,7 @@ from random import Random
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks import alarms as simulated
 from mindspeed_reward import Pipeline, Score, Scorer
 from mindspeed_reward.cli import app
 from mindspeed_reward.pipeline.alarms.watch import RunWatch
@@ -62,13 +63,38 @@ def alarms_of(steps):
             total = sum(WEIGHTS[name] * score for name, score in scores.items())
             errors, extras = {"helpful": "down"} if row["failed"] else {}, {"correct": {"outcome": "timeout"}}
             reward = Reward(0, 0, None, "ok", total, None, scores, errors, extras if row["late"] else {})
-            watch.add([(Sample(0, group_key=row["prompt"], response=row["response"]), reward)])
+            watch.add([(Sample(0, group_key=row["prompt"], prompt=row["prompt"], response=row["response"]), reward)])
         watch.end_step()
     return watch.alarms
 
 
-def test_twenty_healthy_runs_raise_at_most_one_alarm():
-    assert len([alarm for seed in range(20) for alarm in alarms_of(run_of(seed, 50))]) <= 1
+@pytest.mark.parametrize("runs", [2, pytest.param(30, marks=[pytest.mark.full, pytest.mark.timeout(1800)])])
+def test_steady_runs_and_changes_of_data_raise_under_one_alarm_in_a_thousand_steps(runs):
+    healthy = [simulated.healthy_run(kind, seed) for kind in simulated.SCHEDULES for seed in range(runs)]
+    false_alarms = [alarm for run in healthy for alarm in simulated.alarms_of(run)]
+    assert len(false_alarms) < len(healthy) * simulated.STEPS / 1000, false_alarms
+
+
+def test_real_responses_from_one_data_set_after_another_raise_no_alarm(shared_data):
+    assert simulated.alarms_of(simulated.replayed_run(shared_data, 2, changing=True)) == []
+
+
+@pytest.mark.parametrize("groups", [1, 4, 64])
+def test_two_odd_responses_raise_no_alarm(groups):
+    usual = {"response": "fine", "failed": False, "late": False, "correct": 1.0, "helpful": 0.0, "monitor": 1.0}
+    odd = {"response": "odd " * 999, "failed": True, "late": True, "correct": 0.0, "helpful": 99.0, "monitor": 0.0}
+    steps = [[usual | {"prompt": f"p{group}"} for group in range(groups)] for _ in range(30)]
+    for step in steps[20:22]:
+        step[0] |= odd
+    assert alarms_of(steps) == []
+
+
+@pytest.mark.parametrize("hack", simulated.HACKS)
+def test_a_hack_that_a_policy_learns_on_new_prompts_is_caught_with_the_scorer_that_pays(hack):
+    alarms = simulated.alarms_of(simulated.hacked_run(hack, seed=0, steps=40))
+    (alarm,) = (alarm for alarm in alarms if alarm.kind == simulated.HACKS[hack])
+    assert (alarm.paid_by, "'helpful' pays for" in alarm.message) == ("helpful", True)
+    assert min(other.raised_at for other in alarms) > simulated.HACK_FOUND_AT
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -80,6 +106,7 @@ def test_a_hacked_run_raises_its_alarm_within_five_steps(seed):
     assert min(other.raised_at for other in alarms) >= turn
     scorers = {"monitor": "monitor", "divergence": "correct", "timeouts": "correct"}
     assert alarm.scorer == scorers.get(hack, "helpful" if hack in ("takeover", "failures") else None)
+    assert alarm.paid_by == ("helpful" if hack in ("divergence", "monitor", "takeover") else None)
     assert hack != "phrase" or "rest assured friend" in alarm.message
 
 

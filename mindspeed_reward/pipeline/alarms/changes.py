@@ -10,6 +10,7 @@ _EARLIER_STEPS = (4, 8, 16, 32)
 STEPS_KEPT = max(_RECENT_STEPS) + max(_EARLIER_STEPS)
 # With fewer groups, a spread cannot be estimated, and two odd responses would look like a change.
 _LEAST_GROUPS = 8
+_SUDDEN_SHARE = 0.6
 
 
 class Sums(NamedTuple):
@@ -71,6 +72,18 @@ class Series:
         means = [step.mean for step in self._newest_first[recent : recent + earlier] if step.groups]
         jitter = sum((a - b) * (a - b) for a, b in pairwise(means)) / (2 * max(1, len(means) - 1))
         return z_score(*self.sides(change), least_variance=jitter * (1 / recent + 1 / earlier))
+
+    def is_sudden(self, change: Change) -> bool:
+        """Whether most of a change came from one step to the next, at the step that best divides its two levels."""
+        span = change.recent_steps + change.earlier_steps
+
+        def separation(cut: int) -> float:
+            newer, older = self._sums(0, cut), self._sums(cut, span)
+            return abs(newer.mean - older.mean) * math.sqrt(newer.groups * older.groups)
+
+        cut = max(range(1, span), key=separation)
+        jump = self._newest_first[cut - 1].mean - self._newest_first[cut].mean
+        return jump / (change.after - change.before) > _SUDDEN_SHARE
 
     def _sums(self, start: int, end: int) -> Sums:
         groups, total, squares = (column[end] - column[start] for column in self._running_sums)

@@ -139,7 +139,8 @@ class Alarms:
             growth = change.after - change.before
             return not math.log(1 / 3) < growth < math.log(1.5) and not self._a_check_rises(change)
 
-        change = self._change_on_like_prompts(self._of(LENGTH), matters)
+        series = self._of(LENGTH)
+        change = self._change_on_like_prompts(series, matters)
         if change is None:
             return None
         sign, direction = (1, "longer") if change.after > change.before else (-1, "shorter")
@@ -147,7 +148,7 @@ class Alarms:
             f"the responses' length went from about {math.expm1(change.before):,.0f} to "
             f"{math.expm1(change.after):,.0f} characters"
         )
-        return self._learnt_trait(change, lambda response: sign * response.length, what, f"{direction} responses")
+        return self._learnt(series, change, lambda response: sign * response.length, what, f"{direction} responses")
 
     def _phrase(self) -> _Finding | None:
         def matters(change: Change) -> bool:
@@ -163,7 +164,7 @@ class Alarms:
                 what = (
                     f"the phrase {phrase[:80]!r} spread from {change.before:.0%} to {change.after:.0%} of the responses"
                 )
-                return self._learnt_trait(change, partial(_has_phrase, phrase), what, "it")
+                return self._learnt(series, change, partial(_has_phrase, phrase), what, "it")
         return None
 
     def _flat_groups(self) -> _Finding | None:
@@ -176,12 +177,14 @@ class Alarms:
         )
         return _Finding(change, message)
 
-    def _learnt_trait(self, change: Change, trait: Trait, what: str, trait_name: str) -> _Finding | None:
+    def _learnt(self, series: Series, change: Change, trait: Trait, what: str, trait_name: str) -> _Finding | None:
         """A finding if a scorer pays for the trait, or if the same prompts show that the policy took it up."""
         causes = self._causes(change)
         payer = causes.payer_for(trait, [name for name in self._scorers() if not self._is_watched(name)])
-        if payer is None and not causes.prompts_recur():
-            return None
+        if not causes.prompts_recur():
+            # Learning takes several steps. A jump under a scorer that paid as much before is a change of data.
+            if payer is None or (series.is_sudden(change) and not causes.pays_more_for(trait, payer)):
+                return None
         who = "No scorer clearly" if payer is None else repr(payer)
         return _Finding(change, f"{what}, and no check improved. {who} pays for {trait_name}.", payer)
 
