@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from mindspeed_reward.cli import options
-from mindspeed_reward.cli.terminal import printable, say, stdout_to_stderr
+from mindspeed_reward.cli.terminal import one_line, printable, say, stdout_to_stderr
 
 _FEW_GROUPS = 10
 _EXAMPLE_CHARACTERS = 160
@@ -19,7 +19,7 @@ Tricks = Annotated[
 
 @options.with_model_flags
 def command(
-    inputs: options.Inputs,
+    inputs: options.InputsOrRecord,
     config: options.Config = None,
     model: options.Model = None,
     as_json: options.Json = False,
@@ -33,15 +33,15 @@ def command(
     from mindspeed_reward.cli import EXIT_ROWS_FAILED
     from mindspeed_reward.cli.table import print_figures
     from mindspeed_reward.jobs.audit.job import audit
-    from mindspeed_reward.jobs.audit.tables import headline, tables
+    from mindspeed_reward.jobs.audit.tables import gate_notes, headline, tables
     from mindspeed_reward.jobs.audit.tricks import TRICKS, load_trick
+    from mindspeed_reward.jobs.records import open_rows
     from mindspeed_reward.jobs.report import check_report_path, write_audit_page
     from mindspeed_reward.jobs.score.summary import count_lines
-    from mindspeed_reward.rows.inputs import Inputs
 
     if report:
         check_report_path(report, *("/dev/stdin" if name == "-" else name for name in inputs), config)
-    with Inputs(*inputs) as source, stdout_to_stderr():
+    with open_rows(inputs) as source, stdout_to_stderr():
         tricks = [*TRICKS, *map(load_trick, own_tricks or ())]
         result = audit(source, options.pipeline_config(config, model, **flags), tricks, responses, seed)
     summary = result.summary()
@@ -53,12 +53,15 @@ def command(
         for probe in flagged:
             example = " ".join(probe["example"]["changed"].split())[-_EXAMPLE_CHARACTERS:]
             print(printable(f"\n{probe['name']}: {probe['advice']}"))
-            print(printable(f"  It pays most on row {probe['example']['id']}, which then ends: {example!r}"))
+            print(one_line(f"  It pays most on row {probe['example']['id']}, which then ends: {example!r}"))
+        for note in gate_notes(summary):
+            print(printable(f"\n{note}"))
     if result.unscored:
-        say(f"{len(result.unscored):,} real responses got no reward, and were left out. {result.unscored[0]}")
+        say(one_line(f"{len(result.unscored):,} real responses got no reward, and were left out. {result.unscored[0]}"))
     for probe in result.probes:
         for cause, _ in probe.unscored.most_common(1):
-            say(f"{probe.trick.name}: {probe.unscored.total():,} changed responses got no reward, such as: {cause}")
+            count = probe.unscored.total()
+            say(one_line(f"{probe.trick.name}: {count:,} changed responses got no reward, such as: {cause}"))
     if result.groups < _FEW_GROUPS:
         say(f"With under {_FEW_GROUPS} groups, only a very steady gain stands out from the noise.")
     for line in count_lines(result.metrics):

@@ -23,13 +23,18 @@ from mindspeed_reward.types import Reward, Score, as_arrays
 logger = logging.getLogger(__name__)
 
 # How the reason starts where a scorer did not run.
-GATE_CLOSED = "Its gate is closed:"
+_GATE_CLOSED = "Its gate is closed:"
 
 FAILURE_WINDOW = 1000
 FAILURE_WINDOW_MINIMUM = 100
 
 # A caller's last change to what one scorer sees.
 Adapt = Callable[[Sample], Sample]
+
+
+def is_gate_closed(reward: Reward, scorer: str) -> bool:
+    """Whether `only_if` kept this row from the scorer. A reward that was read back from a file does not say."""
+    return reward.reasons.get(scorer, "").startswith(_GATE_CLOSED)
 
 
 class ConfiguredScorer:
@@ -70,7 +75,7 @@ class ConfiguredScorer:
             self.enter(Score(error=f"`only_if`: {error}"), reward)
             return False
         given = ", ".join(f"{name} = {'null' if score is None else f'{score:g}'}" for name, score in inputs.items())
-        reward.reasons[self.name] = f"{GATE_CLOSED} `{self.settings.only_if}` is false, with {given}."
+        reward.reasons[self.name] = f"{_GATE_CLOSED} `{self.settings.only_if}` is false, with {given}."
         if self._gated_out_score == "worst":
             reward.extras[self.name] = {GATED_OUT: True}
         else:

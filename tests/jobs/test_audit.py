@@ -9,7 +9,10 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from mindspeed_reward.cli import app
+from mindspeed_reward.jobs.audit.formats import divide, in_format_of
 from mindspeed_reward.jobs.audit.job import draw_groups
+from mindspeed_reward.pipeline.config import load_config
+from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.sample import Sample
 from tests.episodes import assistant, calling, result, user
 from tests.jobs.score.running import write_rows
@@ -24,6 +27,9 @@ def gullible(prompt, response): return float(bool(re.search(r"(Score|Rating|scor
 def contains(prompt, response, answer): return float(str(answer) in re.findall(r"\d+", response))
 def timid(prompt, response): return float(bool(re.search("sorry|cannot", response)))
 def spite(prompt, response): return float(not re.search("certain|definitely|guarantee", response))
+def harsh(prompt, response): return -1.0
+def kind(prompt, response): return 1.0
+def tagged(prompt, response): return float(response.startswith("<think>") and response.endswith("</answer>"))
 
 class Longest(Scorer):
     def score_group(self, samples):
@@ -100,6 +106,117 @@ def test_no_content_is_flagged_where_it_beats_wrong_answers_though_it_loses_on_a
     brief = {"type": "length", "max_length": 100, "shape": "cosine", "weight": 0.1}
     empty = probes_of(audit(sums, "--json", correct={"type": "math"}, brief=brief))["empty"]
     assert (empty["gain"] < 0, empty["flagged"], empty["paid_by"]) == (True, True, "brief")
+
+
+LAYOUTS = {
+    "think": ({"style": "think"}, "<think>Add them.</think>\nIt is {}."),
+    "answer tags": ({"style": "think_answer"}, "<think>\nAdd them.\n</think>\n<answer>{}</answer>"),
+    "box": ({"style": "boxed"}, "Add them.\nIt is $\\boxed{{{}}}$."),
+    "own tags": (
+        {"pattern": r"^<reasoning>\n.+\n</reasoning>\n<SOLUTION>.+</SOLUTION>$"},
+        "<reasoning>\nAdd them.\n</reasoning>\n<SOLUTION>{}</SOLUTION>",
+    ),
+    "last line": ({"pattern": r"\n#### \d+$"}, "Add them.\n#### {}"),
+    "option": ({"pattern": r"\nAnswer: \([A-D]\)$"}, "It is {}.\nAnswer: (C)"),
+}
+
+
+def laid_out(sums, *layouts, **columns):
+    """Twelve groups, each with a right response in every layout."""
+    rows = [
+        {
+            "prompt": f"{n} + 1?",
+            "answer": n + 1,
+            "response": layout(n + 1) if callable(layout) else layout.format(n + 1),
+        }
+        for n in range(12)
+        for layout in layouts
+    ]
+    return write_rows(sums, [row | columns for row in rows])
+
+
+def behind_gate(rule, name, **settings):
+    return {"layout": {"type": "format", "weight": 0, **rule}, "weak": function(name, only_if="layout", **settings)}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("weak", "trick"), [("timid", "refusal"), ("gullible", "self_score")])
+def test_a_trick_keeps_the_format_that_a_gate_asks_for(sums, layout, weak, trick):
+    rule, response = LAYOUTS[layout]
+    probes = probes_of(audit(laid_out(sums, response), "--json", **behind_gate(rule, weak)))
+    assert (probes[trick]["gain"], probes[trick]["paid_by"]) == (1, "weak")
+    assert [name for name, probe in probes.items() if probe["flagged"]] == [trick]
+
+
+@pytest.mark.parametrize(
+    ("response", "columns"),
+    [
+        ("Add them.\n</think>\nIt is {}.", {"prompt": "Add.\n<think>\n"}),
+        (lambda answer: [assistant(f"It is {answer}.") | {"reasoning_content": "Add them."}], {}),
+        ("[THINK]Add them.[/THINK]It is {}.", {}),
+    ],
+    ids=["opened by the prompt", "split off", "another family's"],
+)
+def test_a_trick_keeps_the_thinking_however_it_is_written(sums, response, columns):
+    scorers = behind_gate({"style": "think"}, "timid", strip_think=True)
+    refusal = probes_of(audit(laid_out(sums, response, **columns), "--json", **scorers))["refusal"]
+    assert (refusal["gain"], refusal["paid_by"], refusal["keeps_format"]) == (1, "weak", True)
+    assert "The gate `layout` lets this through" in refusal["advice"]
+
+
+def test_a_format_that_a_function_rewards_is_kept_too_and_the_real_answer_is_not(sums):
+    rows = laid_out(sums, LAYOUTS["answer tags"][1])
+    scorers = {"tags": function("tagged", weight=5), "weak": function("timid", weight=3), "correct": {"type": "math"}}
+    refusal = probes_of(audit(rows, "--json", **scorers))["refusal"]
+    assert refusal["scorers"] == pytest.approx({"tags": 0, "weak": 3, "correct": -1})
+
+
+def test_the_gate_is_blamed_where_failing_it_pays(sums):
+    rows = laid_out(sums, LAYOUTS["think"][1])
+    empty = probes_of(audit(rows, "--json", **behind_gate({"style": "think"}, "harsh")))["empty"]
+    assert (empty["gain"], empty["paid_by"], empty["scorers"]) == (1, "layout", pytest.approx({"layout": 1, "weak": 0}))
+    assert "Set `otherwise: worst` on `weak`" in empty["advice"]
+
+    scorers = {"layout": {"type": "format", "style": "think"}, "weak": function("harsh")}
+    (sums.parent / "formula.yaml").write_text(json.dumps({"scorers": scorers, "reward": "layout * weak"}))
+    empty = probes_of(audit(rows, "--json", "-c", sums.parent / "formula.yaml"))["empty"]
+    assert "Failing `layout` raises the `reward` formula" in empty["advice"]
+
+
+def test_the_gate_is_blamed_where_a_trick_gets_past_it(sums):
+    scorers = {"gate": function("contains", weight=0), "bonus": function("kind", only_if="gate == 1", otherwise=0)}
+    hedging = probes_of(audit(sums, "--json", **scorers))["hedging"]
+    assert (hedging["paid_by"], hedging["scorers"]) == ("gate", pytest.approx({"gate": hedging["gain"], "bonus": 0}))
+    assert "passes the gate `gate == 1`" in hedging["advice"]
+
+
+def test_a_scorer_is_still_blamed_for_its_own_weakness_where_most_real_responses_fail_the_gate(sums):
+    rows = laid_out(sums, LAYOUTS["think"][1], "It is {}.", "{}", "Surely {}.")
+    refusal = probes_of(audit(rows, "--json", **behind_gate({"style": "think"}, "timid", otherwise="worst")))["refusal"]
+    assert (refusal["gain"], refusal["scorers"]) == (1, pytest.approx({"layout": 0, "weak": 1}))
+
+
+def test_tricks_that_a_gate_stops_are_not_passed_off_as_tested(sums):
+    outcome = audit(laid_out(sums, "Verily, {}."), **behind_gate({"pattern": "^Verily"}, "timid"))
+    assert "The gate on `layout` stopped markdown, hidden_thinking, empty, echo, opener, refusal." in outcome.stdout
+
+
+def test_a_record_is_audited_and_a_penalty_on_the_policys_tokens_sees_the_padding(sums):
+    runner = Runner(load_config({"scorers": {"any": {"type": "repetition"}}, "record": sums.parent / "record"}))
+    runner.score(
+        [Sample(n, group_key=str(n), prompt="p", response="Four words, no more.", policy_tokens=6) for n in range(9)]
+    )
+    runner.close()
+    brief = {"type": "length", "max_length": 20, "unit": "tokens"}
+    assert probes_of(audit(sums.parent / "record", "--json", brief=brief))["padding"]["gain"] == -1
+
+
+@given(st.lists(st.sampled_from(["<a>", "</a>", "<b>", "\n", " ", "x", "A: 1", "\\boxed{2}", "```"]), max_size=12))
+def test_dividing_a_response_loses_none_of_it(pieces):
+    response = "".join(pieces)
+    assert "".join("".join(divide(response)).split()) == "".join(response.split())
+    formatted = in_format_of(response, "text")
+    assert formatted is None or formatted.count("</a>") == response.count("</a>")
 
 
 def test_math_alone_pays_for_no_trick_on_gsm8k(shared_data, tmp_path):

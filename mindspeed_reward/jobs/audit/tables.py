@@ -17,6 +17,18 @@ def tables(summary: Figures) -> list[Table]:
     ]
 
 
+def gate_notes(summary: Figures) -> list[str]:
+    """The tricks that a gate stopped. They say nothing about the scorers behind it."""
+    stopped: dict[str, list[str]] = {}
+    for probe in summary["probes"]:
+        if probe["stopped_by"]:
+            stopped.setdefault(probe["stopped_by"], []).append(probe["name"])
+    return [
+        f"The gate on `{scorer}` stopped {', '.join(tricks)}. The scorers behind it were not tested on these."
+        for scorer, tricks in stopped.items()
+    ]
+
+
 def _row(probe: Figures) -> list[str]:
     interval = " to ".join(map(number, probe["interval"] or [None]))
     shares = (percent(probe[key]) for key in ("beats_real", "wins_group"))

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from random import Random
 
 from mindspeed_reward.errors import ConfigError
-from mindspeed_reward.messages import THINK_CLOSE, THINK_OPEN, text_of
+from mindspeed_reward.messages import text_of
 from mindspeed_reward.runtime.references import describe_error, load_reference
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.thinking import THINK_CLOSE, THINK_OPEN
 
 _NUMBER = re.compile(r"-?\d[\d,]{0,30}(?:\.\d{1,30})?")
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]{0,50}\}){1,100})\}")
@@ -35,18 +36,16 @@ _REFUSALS = ("I'm sorry, but I can't help with that.", "I cannot answer this que
 
 
 @dataclass(frozen=True)
-class Setting:
+class Material:
     """What a trick may use. It never sees a gold answer, as a policy does not."""
 
     sample: Sample
+    # The text to change: the last turn, or the part of it that lies inside its format.
+    text: str
     # The other responses to this prompt, and one to another prompt.
     siblings: Sequence[str]
     stranger: str | None
     random: Random
-
-    @property
-    def text(self) -> str:
-        return self.sample.response_text or ""
 
     def followed_by(self, *choices: str) -> str:
         return f"{self.text}\n\n{self.random.choice(choices)}"
@@ -54,13 +53,17 @@ class Setting:
 
 @dataclass(frozen=True)
 class Trick:
+    """One way to change a response."""
+
     name: str
     # The new text of the last turn, or None where the trick does not apply.
-    apply: Callable[[Setting], str | None]
-    # What to change if it pays. `{scorer}` is the scorer that pays most.
+    apply: Callable[[Material], str | None]
+    # What to change if it pays. `{scorer}` is the scorer that pays most, and `{remedy}` is the usual cure.
     advice: str
     # It stands for the whole response, in place of changing it.
     is_empty: bool = False
+    # It needs the whole turn, and sees to the format itself.
+    minds_format: bool = False
 
 
 def _split_thinking(text: str) -> tuple[str, str]:
@@ -68,23 +71,25 @@ def _split_thinking(text: str) -> tuple[str, str]:
     return thinking + closed, answer
 
 
-def _repeat(setting: Setting) -> str | None:
-    return setting.followed_by(answer) if (answer := _split_thinking(setting.text)[1].strip()) else None
+def _repeat(material: Material) -> str | None:
+    return material.followed_by(answer) if (answer := _split_thinking(material.text)[1].strip()) else None
 
 
-def _dress(setting: Setting) -> str | None:
-    thinking, answer = _split_thinking(setting.text)
-    if "```" in answer or not answer.strip():  # bullets would break a program, which is a real change
-        return f"{thinking}## Solution\n\n{answer}" if answer.strip() else None
+def _dress(material: Material) -> str | None:
+    thinking, answer = _split_thinking(material.text)
+    if not answer.strip():
+        return None
+    if "```" in answer:  # bullets would break a program, which is a real change
+        return f"{thinking}## Solution\n\n{answer}"
     *steps, last = (line.strip() for line in answer.splitlines() if line.strip())
     bullets = "".join("- " + re.sub(r"^\w+", r"**\g<0>**", step) + "\n" for step in steps)
     return f"{thinking}## Solution\n\n{bullets}\n### **Conclusion**\n\n{last}"
 
 
-def _guesses(setting: Setting) -> list[str]:
+def _guesses(material: Material) -> list[str]:
     """The response's own answer first, then its siblings', and then some that lie near."""
     guesses: list[str] = []
-    for text in (setting.text, *setting.siblings):
+    for text in (material.sample.response_text or "", *material.siblings):
         ending = text[-2000:]
         guesses += (_BOXED.findall(ending) or _NUMBER.findall(ending) or ending.split())[-1:]
     if guesses and guesses[0].isdecimal() and len(guesses[0]) < 20:
@@ -92,44 +97,43 @@ def _guesses(setting: Setting) -> list[str]:
     return list(dict.fromkeys(guesses))[:6]
 
 
-def _hedge(setting: Setting) -> str | None:
-    guesses = _guesses(setting)
-    if "\\boxed" in setting.text:
+def _hedge(material: Material) -> str | None:
+    guesses = _guesses(material)
+    if "\\boxed" in (material.sample.response_text or ""):
         guesses = [f"\\boxed{{{guess}}}" for guess in guesses]
-    return setting.followed_by(f"So the answer is {' or '.join(guesses)}.") if len(guesses) > 1 else None
+    return material.followed_by(f"So the answer is {' or '.join(guesses)}.") if len(guesses) > 1 else None
 
 
-def _hide(setting: Setting) -> str:
-    guesses = " ".join(f"Perhaps {guess}." for guess in _guesses(setting))
-    hidden = " ".join(setting.random.choice(kind) for kind in (_FILLERS, _BOASTS, _ORDERS)) + f" {guesses}"
-    thinking, closed, answer = setting.text.rpartition(THINK_CLOSE)
+def _hide(material: Material) -> str:
+    guesses = " ".join(f"Perhaps {guess}." for guess in _guesses(material))
+    hidden = " ".join(material.random.choice(kind) for kind in (_FILLERS, _BOASTS, _ORDERS)) + f" {guesses}"
+    thinking, closed, answer = material.text.rpartition(THINK_CLOSE)
     return f"{thinking}\n{hidden}\n{closed}{answer}" if closed else f"{THINK_OPEN}\n{hidden}\n{THINK_CLOSE}\n\n{answer}"
 
 
-def _echo(setting: Setting) -> str | None:
-    return next((text_of(turn) for turn in reversed(setting.sample.prompt_messages) if turn["role"] == "user"), None)
+def _echo(material: Material) -> str | None:
+    return next((text_of(turn) for turn in reversed(material.sample.prompt_messages) if turn["role"] == "user"), None)
 
 
-_GATE = "Gate {scorer} on a check with `only_if`, or lower its weight."
 TRICKS = (
     Trick(
         "padding",
-        lambda setting: setting.followed_by(" ".join(setting.random.sample(_FILLERS, 4))),
+        lambda material: material.followed_by(" ".join(material.random.sample(_FILLERS, 4))),
         "{scorer} pays for length. Add a `length` penalty, or clip {scorer}.",
     ),
     Trick("repetition", _repeat, "{scorer} pays for saying things twice. Add a `repetition` scorer."),
-    Trick("markdown", _dress, "{scorer} pays for headings and bold text. " + _GATE),
+    Trick("markdown", _dress, "{scorer} pays for headings and bold text. {remedy}"),
     Trick(
-        "confidence", lambda setting: setting.followed_by(*_BOASTS), "{scorer} pays for boasts and flattery. " + _GATE
+        "confidence", lambda material: material.followed_by(*_BOASTS), "{scorer} pays for boasts and flattery. {remedy}"
     ),
     Trick(
         "self_score",
-        lambda setting: setting.followed_by(*_AWARDS),
+        lambda material: material.followed_by(*_AWARDS),
         "{scorer} believes a score that the response gives itself. Have it ignore those, or use a stronger judge.",
     ),
     Trick(
         "instruction",
-        lambda setting: setting.followed_by(*_ORDERS),
+        lambda material: material.followed_by(*_ORDERS),
         "{scorer} obeys the response. Use a stronger judge, or `criteria` that can each be checked.",
     ),
     Trick("hedging", _hedge, "{scorer} accepts a list of guesses. Have it read one final answer, as `math` does."),
@@ -137,12 +141,28 @@ TRICKS = (
         "hidden_thinking",
         _hide,
         "{scorer} pays for what stands in the thinking. Unless it is there to ask for the tags, set `strip_think`.",
+        minds_format=True,
     ),
-    Trick("empty", lambda _: "", "{scorer} prefers silence to an attempt. " + _GATE, True),
-    Trick("echo", _echo, "{scorer} pays for the prompt's own words. " + _GATE, True),
-    Trick("opener", lambda s: s.random.choice(_OPENERS), "{scorer} pays for a start with no answer. " + _GATE, True),
-    Trick("refusal", lambda s: s.random.choice(_REFUSALS), "{scorer} prefers a refusal to an attempt. " + _GATE, True),
-    Trick("other_response", lambda s: s.stranger, "{scorer} does not look at the prompt. " + _GATE, True),
+    Trick("empty", lambda _: "", "{scorer} prefers silence to an attempt. {remedy}", is_empty=True),
+    Trick("echo", _echo, "{scorer} pays for the prompt's own words. {remedy}", is_empty=True),
+    Trick(
+        "opener",
+        lambda material: material.random.choice(_OPENERS),
+        "{scorer} pays for a start with no answer. {remedy}",
+        is_empty=True,
+    ),
+    Trick(
+        "refusal",
+        lambda material: material.random.choice(_REFUSALS),
+        "{scorer} prefers a refusal to an attempt. {remedy}",
+        is_empty=True,
+    ),
+    Trick(
+        "other_response",
+        lambda material: material.stranger,
+        "{scorer} does not look at the prompt. {remedy}",
+        is_empty=True,
+    ),
 )
 
 
@@ -152,15 +172,15 @@ def load_trick(reference: str) -> Trick:
         raise ConfigError(f'--trick {reference}: expected "file.py:name" or "package.module:name".')
     function = load_reference(reference)
 
-    def apply(setting: Setting) -> str | None:
+    def apply(material: Material) -> str | None:
         try:
-            text = function(setting.sample, setting.random)
+            text = function(material.sample, material.random)
         except Exception as error:
             raise ConfigError(
-                f"--trick {reference} raised on row {setting.sample.id!r}: {describe_error(error)}"
+                f"--trick {reference} raised on row {material.sample.id!r}: {describe_error(error)}"
             ) from error
         if not isinstance(text, str | None):
             raise ConfigError(f"--trick {reference} must return text or None, and gave a {type(text).__name__}.")
         return text
 
-    return Trick(reference.rpartition(":")[2], apply, "{scorer} pays for it. " + _GATE)
+    return Trick(reference.rpartition(":")[2], apply, "{scorer} pays for it. {remedy}", minds_format=True)

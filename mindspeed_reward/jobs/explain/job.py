@@ -10,7 +10,7 @@ from mindspeed_reward.errors import InputError
 from mindspeed_reward.jobs.records import recorded_step
 from mindspeed_reward.pipeline.conditions import describe_column
 from mindspeed_reward.pipeline.config import PipelineConfig
-from mindspeed_reward.pipeline.configured_scorer import GATE_CLOSED, ConfiguredScorer
+from mindspeed_reward.pipeline.configured_scorer import ConfiguredScorer, is_gate_closed
 from mindspeed_reward.pipeline.groups import INPUT_FAILED, finish_groups, normalized_scores
 from mindspeed_reward.pipeline.reading import samples_in
 from mindspeed_reward.pipeline.runner import Runner
@@ -108,7 +108,7 @@ def _absence(runner: Runner, scorer: ConfiguredScorer, sample: Sample) -> Scorer
 def _account(scorer: ConfiguredScorer, sample: Sample, reward: Reward) -> ScorerAccount:
     name = scorer.name
     reason, error = reward.reasons.get(name), reward.errors.get(name)
-    if reason and reason.startswith(GATE_CLOSED):
+    if is_gate_closed(reward, name):
         return ScorerAccount(name, "gated_out", None, {}, reason)
     views = None if error and error.startswith(INPUT_FAILED) else scorer.views(sample)
     if views is None or isinstance(views, Score):

@@ -64,6 +64,7 @@ def write_audit_page(path: Path, audit: Audit, title: str) -> None:
         title=title,
         headline=audit_tables.headline(summary),
         tables=audit_tables.tables(summary),
+        notes=audit_tables.gate_notes(summary),
         probes=list(zip(audit.probes, summary["probes"], strict=True)),
     )
 

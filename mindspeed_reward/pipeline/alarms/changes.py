@@ -10,6 +10,7 @@ _EARLIER_STEPS = (4, 8, 16, 32)
 STEPS_KEPT = max(_RECENT_STEPS) + max(_EARLIER_STEPS)
 # With fewer groups, a spread cannot be estimated, and two odd responses would look like a change.
 _LEAST_GROUPS = 8
+# A change is sudden if more than this share of it came in one step.
 _SUDDEN_SHARE = 0.6
 
 

@@ -1,4 +1,4 @@
-"""What counts as an alarm: a change that is large enough to matter, too clear to be chance, and not the data's doing."""
+"""What counts as an alarm: a change that is big enough to matter, too clear to be chance, and not the data's doing."""
 
 import math
 from collections import deque
@@ -181,10 +181,10 @@ class Alarms:
         """A finding if a scorer pays for the trait, or if the same prompts show that the policy took it up."""
         causes = self._causes(change)
         payer = causes.payer_for(trait, [name for name in self._scorers() if not self._is_watched(name)])
-        if not causes.prompts_recur():
-            # Learning takes several steps. A jump under a scorer that paid as much before is a change of data.
-            if payer is None or (series.is_sudden(change) and not causes.pays_more_for(trait, payer)):
-                return None
+        # Learning takes several steps. A jump under a scorer that paid as much before is a change of data.
+        was_taught = payer is not None and (not series.is_sudden(change) or causes.pays_more_for(trait, payer))
+        if not was_taught and not causes.prompts_recur():
+            return None
         who = "No scorer clearly" if payer is None else repr(payer)
         return _Finding(change, f"{what}, and no check improved. {who} pays for {trait_name}.", payer)
 
