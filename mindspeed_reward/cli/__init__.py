@@ -14,7 +14,10 @@ import typer
 from mindspeed_reward.cli.terminal import NoticeHandler, say
 from mindspeed_reward.errors import RefusedError, RewardError
 
-EXIT_ERROR, EXIT_REFUSED, EXIT_ROWS_FAILED = 1, 2, 3
+EXIT_ERROR = 1
+EXIT_REFUSED = 2
+# Also for a trick that pays in `audit`, and for an accuracy below `--fail-under`.
+EXIT_ROWS_FAILED = 3
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -39,7 +42,8 @@ def _root(
 def _with_exit_statuses(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
-        logger, notices = logging.getLogger("mindspeed_reward"), NoticeHandler(logging.WARNING)
+        logger = logging.getLogger("mindspeed_reward")
+        notices = NoticeHandler(logging.WARNING)
         logger.addHandler(notices)
         try:
             command(**options)

@@ -51,7 +51,13 @@ def command(
         raise RefusedError("--resume and --retry-failed need -o FILE, as a run's results are kept beside that file.")
     if restart and (resume or retry_failed):
         raise RefusedError("--restart discards the results that --resume and --retry-failed go on from. Give only one.")
-    saved: SavedResults = "restart" if restart else "retry_failed" if retry_failed else "resume" if resume else None
+    saved: SavedResults = None
+    if restart:
+        saved = "restart"
+    elif retry_failed:
+        saved = "retry_failed"
+    elif resume:
+        saved = "resume"
     settings = options.pipeline_config(config, model, **flags)
     scorers = list(settings.scorers)
     with Inputs(*inputs) as source:

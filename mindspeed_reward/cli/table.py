@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from rich.cells import cell_len, set_cell_size
 
-from mindspeed_reward.cli.terminal import printable
+from mindspeed_reward.cli.terminal import one_line, printable
 from mindspeed_reward.jobs.evaluate.tables import Table
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.types import Reward
@@ -21,7 +21,7 @@ _GAP = "  "
 def print_table(samples: Iterable[Sample], rewards: Iterable[Reward], scorers: Sequence[str]) -> None:
     # A lone scorer's column would repeat the reward.
     shown = scorers if len(scorers) > 1 else []
-    header = ["id", "index", "reward", "advantage", *map(_one_line, shown), "response"]
+    header = ["id", "index", "reward", "advantage", *map(_cell_text, shown), "response"]
     rows = (_cells(sample, reward, shown) for sample, reward in zip(samples, rewards, strict=True))
     first_rows = [header, *islice(rows, _ROWS_MEASURED)]
     widths = [min(max(map(cell_len, column)), _MAX_LABEL_WIDTH) for column in zip(*first_rows, strict=True)]
@@ -38,12 +38,12 @@ def _cells(sample: Sample, reward: Reward, scorers: Sequence[str]) -> list[str]:
     elif text is None:
         text = f"({len(sample.response_ids or ())} tokens)"
     return [
-        _one_line(str(reward.id)),
+        _cell_text(str(reward.id)),
         str(reward.index),
         reward.status if reward.reward is None else _number(reward.reward),
         _number(reward.advantage),
         *(_number(reward.scores.get(name)) for name in scorers),
-        _one_line(text),
+        _cell_text(text),
     ]
 
 
@@ -61,7 +61,7 @@ def _number(value: float | None) -> str:
     return f"{value:.4f}" if abs(value) < 1e6 else f"{value:.3e}"
 
 
-def _one_line(text: str) -> str:
+def _cell_text(text: str) -> str:
     return printable(" ".join(text[:1000].split()))
 
 
@@ -70,7 +70,7 @@ def print_figures(headline: str, tables: Iterable[Table]) -> None:
     for table in tables:
         rows = [[" ".join(printable(cell).split()) for cell in row] for row in (table.header, *table.rows)]
         widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        print(printable(f"\n{table.title}"))
+        print("\n" + one_line(table.title))
         for name, *cells in rows:
             padded = (" " * (width - cell_len(cell)) + cell for cell, width in zip(cells, widths[1:], strict=True))
             print("  " + "  ".join([name + " " * (widths[0] - cell_len(name)), *padded]).rstrip())

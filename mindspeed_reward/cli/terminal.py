@@ -26,6 +26,8 @@ def say(text: str) -> None:
 
 
 class NoticeHandler(logging.Handler):
+    """Prints the package's warnings on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         say(self.format(record))
 

@@ -4,7 +4,7 @@ import json
 import pickle
 import sqlite3
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -57,8 +57,10 @@ def _as_row(recorded: Recorded) -> dict[str, Any]:
     return row
 
 
-def recorded_groups(folder: Path, watched: set[str] | None = None) -> Iterator[list[tuple[Sample, Reward]]]:
-    """Whole groups, in order of step. `watched` gets the config's checks and monitors before the first group comes."""
+def recorded_groups(
+    folder: Path, on_read: Callable[[Recorded], None] | None = None
+) -> Iterator[list[tuple[Sample, Reward]]]:
+    """Whole groups, in order of step. `on_read` gets every row before the first group comes."""
     # A group's rows can be in the files of several processes, and a step can be of any size.
     try:
         with tempfile.TemporaryFile() as snapshot, closing(temporary_database()) as database:
@@ -67,8 +69,8 @@ def recorded_groups(folder: Path, watched: set[str] | None = None) -> Iterator[l
             for recorded in read_record(folder):
                 pickle.dump(recorded, snapshot)
                 count += 1
-                if watched is not None:
-                    watched.update(recorded.watched)
+                if on_read:
+                    on_read(recorded)
 
             def rows() -> Iterator[Recorded]:
                 snapshot.seek(0)

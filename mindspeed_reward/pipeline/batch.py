@@ -27,7 +27,7 @@ class Batch:
     def __init__(
         self, config: PipelineConfig, routing: Routing, scorers: Sequence[ConfiguredScorer], samples: Sequence[Sample]
     ) -> None:
-        """In the caller's thread. It refuses a missing column before any work starts."""
+        """Route the samples, in the caller's thread. A missing column is refused before any work starts."""
         self._config = config
         self._scorers = scorers
         self.samples = samples
@@ -41,8 +41,8 @@ class Batch:
             for scorer in scorers
             if not scorer.is_gated
         }
-        self._callers_work = sum(scorer.calls.in_caller for scorer in scorers)
-        self.needs_caller = self._callers_work > 0
+        self._scorers_in_caller = sum(scorer.calls.in_caller for scorer in scorers)
+        self.needs_caller = self._scorers_in_caller > 0
 
     async def run(self, on_row: OnRow) -> list[Reward]:
         self._on_row = on_row
@@ -64,15 +64,15 @@ class Batch:
             with scorer.tally.timing():
                 await scorer.calls.run(samples, deliver, self.caller)
         done[scorer.name].set()
-        self._callers_work -= scorer.calls.in_caller
-        if not self._callers_work:
+        self._scorers_in_caller -= scorer.calls.in_caller
+        if not self._scorers_in_caller:
             self.caller.release()
 
     def _row_delivery(self, scorer: ConfiguredScorer, positions: list[int]) -> Deliver:
         def deliver(places: Sequence[int], scores: Sequence[Score]) -> None:
             for place, score in zip(places, scores, strict=True):
-                scorer.enter(score, self.rewards[positions[place]])
-                self._leave(positions[place])
+                scorer.write_score(score, self.rewards[positions[place]])
+                self._scorer_finished(positions[place])
 
         return deliver
 
@@ -84,22 +84,23 @@ class Batch:
                 if finished := turn_scores.add(place, score):
                     episode, own_scores = finished
                     position = positions[episode]
-                    scorer.enter_turns(own_scores, self.samples[position], self.rewards[position])
-                    self._leave(position)
+                    scorer.write_turn_scores(own_scores, self.samples[position], self.rewards[position])
+                    self._scorer_finished(position)
 
         return deliver
 
     def _select(self, scorer: ConfiguredScorer) -> tuple[list[int], list[list[Sample]]]:
         """The rows for the scorer to work on, and what it is shown of each. Its part of the others is settled."""
         prepared = self._views.pop(scorer.name, {})
-        positions, views = [], []
+        positions = []
+        views = []
         for position in self._chosen[scorer.name]:
             reward = self.rewards[position]
             if (scorer.inputs or scorer.is_gated) and not scorer.passes_gate(reward):
                 continue
             shown = prepared.get(position) or scorer.views(self.samples[position])
             if isinstance(shown, Score):
-                scorer.enter(shown, reward)
+                scorer.write_score(shown, reward)
                 continue
             if scorer.scorer.reads_scores:
                 shown = [replace(view, scores={name: reward.scores[name] for name in scorer.inputs}) for view in shown]
@@ -107,10 +108,10 @@ class Batch:
             views.append(shown)
         if len(positions) < len(self.samples):
             for position in sorted(set(range(len(self.samples))).difference(positions)):
-                self._leave(position)
+                self._scorer_finished(position)
         return positions, views
 
-    def _leave(self, position: int) -> None:
+    def _scorer_finished(self, position: int) -> None:
         self._scorers_left[position] -= 1
         if not self._scorers_left[position]:
             reward = self.rewards[position]

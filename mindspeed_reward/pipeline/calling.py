@@ -21,16 +21,20 @@ from mindspeed_reward.types import Score
 # Takes some of the samples' places, and their scores.
 Deliver = Callable[[Sequence[int], Sequence[Score]], None]
 
-# A plain method gets many rows for each trip to its thread, but its results arrive at least this often.
-_SECONDS_A_TRIP = 0.05
+# A plain method is called many times for each switch to its thread, but its results arrive at least this often.
+_SECONDS_BETWEEN_DELIVERIES = 0.05
 
 
-class _Call(NamedTuple):
+class _MethodCall(NamedTuple):
+    """One call of a scorer's method: its argument, and the places of the samples in it."""
+
     places: Sequence[int]
     argument: Sample | list[Sample]
 
 
 class ScorerCalls:
+    """Calls one scorer's method under its `timeout`, and turns what it returns or raises into scores."""
+
     def __init__(self, name: str, scorer: Scorer, settings: ScorerSettings) -> None:
         self._unit = scorer.unit(settings)
         methods = {"row": scorer.score, "group": scorer.score_group, "batch": scorer.score_batch}
@@ -44,20 +48,21 @@ class ScorerCalls:
     async def run(self, samples: list[Sample], deliver: Deliver, caller: CallerThread) -> None:
         """Each score is delivered soon after it is known. Raises only if the scorer is broken."""
         calls = deque(self._calls(samples))
-        tasks: dict[asyncio.Task[None], _Call] = {}
-        answers: deque[tuple[_Call, Any]] = deque()
+        tasks: dict[asyncio.Task[None], _MethodCall] = {}
+        answers: deque[tuple[_MethodCall, Any]] = deque()
         try:
             if self._is_async:
                 tasks |= {asyncio.create_task(self._await(call, None, deliver)): call for call in calls}
                 calls.clear()
             while calls:
-                await self._make_trip(calls, answers, caller)
+                await self._call_on_thread(calls, answers, caller)
                 while answers:
                     call, answer = answers.popleft()
                     if isinstance(answer, list):
                         deliver(call.places, answer)
                     else:
-                        tasks[task := asyncio.create_task(self._await(call, answer, deliver))] = call
+                        task = asyncio.create_task(self._await(call, answer, deliver))
+                        tasks[task] = call
                         task.add_done_callback(lambda _, answer=answer: _discard(answer))  # type: ignore[misc]
             if tasks:
                 await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
@@ -71,23 +76,26 @@ class ScorerCalls:
             for _, answer in list(answers):
                 _discard(answer)
             for task in tasks:
-                if not task.cancel() and not task.cancelled():
+                was_running = task.cancel()
+                if not was_running and not task.cancelled():
                     task.exception()  # or asyncio would log each one
             raise
 
     def close(self) -> None:
         self._thread.close()
 
-    def _calls(self, samples: list[Sample]) -> list[_Call]:
+    def _calls(self, samples: list[Sample]) -> list[_MethodCall]:
         if self._unit == "row":
-            return [_Call((place,), sample) for place, sample in enumerate(samples)]
+            return [_MethodCall((place,), sample) for place, sample in enumerate(samples)]
         parts = assemble_groups(samples) if self._unit == "group" else [list(range(len(samples)))]
-        return [_Call(places, [samples[place] for place in places]) for places in parts if places]
+        return [_MethodCall(places, [samples[place] for place in places]) for places in parts if places]
 
-    def _limit(self, call: _Call) -> float | None:
+    def _limit(self, call: _MethodCall) -> float | None:
         return self._timeout and self._timeout * len(call.places)
 
-    async def _make_trip(self, calls: deque[_Call], answers: deque[tuple[_Call, Any]], caller: CallerThread) -> None:
+    async def _call_on_thread(
+        self, calls: deque[_MethodCall], answers: deque[tuple[_MethodCall, Any]], caller: CallerThread
+    ) -> None:
         if self.in_caller:
             await caller.run(self._call_in_caller, calls, answers)
         elif self._timeout is None:
@@ -99,18 +107,18 @@ class ScorerCalls:
             except TimedOut as error:
                 answers.append((call, [Score(error=str(error))] * len(call.places)))
 
-    def _call_in_caller(self, calls: deque[_Call], answers: deque[tuple[_Call, Any]]) -> None:
+    def _call_in_caller(self, calls: deque[_MethodCall], answers: deque[tuple[_MethodCall, Any]]) -> None:
         with self._one_caller_at_a_time:
             self._call_some(calls, answers)
 
-    def _call_some(self, calls: deque[_Call], answers: deque[tuple[_Call, Any]]) -> None:
-        deadline = time.monotonic() + _SECONDS_A_TRIP
+    def _call_some(self, calls: deque[_MethodCall], answers: deque[tuple[_MethodCall, Any]]) -> None:
+        deadline = time.monotonic() + _SECONDS_BETWEEN_DELIVERIES
         while calls and time.monotonic() < deadline:
             raise_if_cancelled()
             call = calls.popleft()
             answers.append((call, self._call(call)))
 
-    def _call(self, call: _Call) -> list[Score] | Awaitable[Any]:
+    def _call(self, call: _MethodCall) -> list[Score] | Awaitable[Any]:
         try:
             returned = self._method(call.argument)
             if not isinstance(returned, Score | float) and inspect.isawaitable(returned):
@@ -123,7 +131,7 @@ class ScorerCalls:
                 raise
             return failures(error, len(call.places))
 
-    async def _await(self, call: _Call, started: Awaitable[Any] | None, deliver: Deliver) -> None:
+    async def _await(self, call: _MethodCall, started: Awaitable[Any] | None, deliver: Deliver) -> None:
         limit = self._limit(call)
         try:
             finishing = self._finish(call, started)
@@ -132,7 +140,7 @@ class ScorerCalls:
             scores = [Score(error=str(TimedOut(limit or 0)))] * len(call.places)
         deliver(call.places, scores)
 
-    async def _finish(self, call: _Call, started: Awaitable[Any] | None) -> list[Score]:
+    async def _finish(self, call: _MethodCall, started: Awaitable[Any] | None) -> list[Score]:
         try:
             return self._read(call, await (self._method(call.argument) if started is None else started))
         except RewardError:
@@ -140,7 +148,7 @@ class ScorerCalls:
         except (Exception, SystemExit, KeyboardInterrupt) as error:  # the last two would stop the loop
             return failures(error, len(call.places))
 
-    def _read(self, call: _Call, returned: Any) -> list[Score]:
+    def _read(self, call: _MethodCall, returned: Any) -> list[Score]:
         return [as_score(returned)] if self._unit == "row" else as_scores(returned, len(call.places))
 
 

@@ -71,7 +71,7 @@ class When:
         self.columns: Mapping[str, _AcceptedValues] = {column: _AcceptedValues(when[column]) for column in when}
         self._unseen = set() if continuing else set(when)
         # Keys that are other scorers' names, until a row shows them to be columns too.
-        self._doubtful = self._unseen & set(config.scorers) - {name}
+        self._maybe_scorers = self._unseen & set(config.scorers) - {name}
         self._tested = False
 
     def __bool__(self) -> bool:
@@ -92,20 +92,20 @@ class When:
             value = find_column(sample, column)
             if value is not MISSING:
                 self._unseen.discard(column)
-                self._doubtful.discard(column)
+                self._maybe_scorers.discard(column)
             if value is MISSING or not accepted.accepts(value):
                 unmatched.append(column)
         return unmatched
 
     def refuse_scorers_names(self) -> None:
         """Call it once some rows have been tested."""
-        if self._tested and self._doubtful:
-            refuse_scorers_name(self._name, min(self._doubtful))
+        if self._tested and self._maybe_scorers:
+            refuse_scorers_name(self._name, min(self._maybe_scorers))
 
     def warn_of_unseen_columns(self) -> None:
         if not self._tested:
             return
-        for column in sorted(self._unseen - self._doubtful):
+        for column in sorted(self._unseen - self._maybe_scorers):
             logger.warning("scorer %r has applied to no row: none had the column %r of its `when`", self._name, column)
         self._unseen = set()
 

@@ -44,14 +44,14 @@ class PipelineConfig(Settings):
     max_pending: int = Field(default=16384, ge=1)
 
     def without_record(self) -> "PipelineConfig":
-        """For a trial of the config, which is no step of the run that it records."""
+        """A copy that records nothing: for a trial of the config, which is no step of its run."""
         return self.model_copy(update={"record": None})
 
     def scorer_classes(self) -> dict[str, type[Scorer]]:
         return {name: scorer_class(settings) for name, settings in self.scorers.items()}
 
     def scorers_by(self, *units: Unit) -> list[str]:
-        """Those that score this many samples at once."""
+        """The names of the scorers that take this many samples at once."""
         return [name for name, kind in self.scorer_classes().items() if kind.unit(self.scorers[name]) in units]
 
     def gate_inputs(self, name: str) -> list[str]:
@@ -91,7 +91,8 @@ class PipelineConfig(Settings):
         self, name: str, choices: Sequence[float], scores: Mapping[str, float | None] | None = None
     ) -> float:
         """The lowest or the highest of the choices, whichever gives the lower reward beside a row's other scores."""
-        low, high = min(choices), max(choices)
+        low = min(choices)
+        high = max(choices)
         if self.reward is None:
             return high if self.scorers[name].weight < 0 else low
         others = {other: 1.0 if scores is None else scores.get(other) or 0.0 for other in self.scorers}
@@ -130,7 +131,8 @@ class PipelineConfig(Settings):
     def _read_scorers(cls, scorers: Any, info: ValidationInfo) -> dict[str, ScorerSettings]:
         if not isinstance(scorers, Mapping) or not scorers:
             raise ConfigError("scorers: should map each scorer's name to its settings, such as `correct: {type: math}`")
-        settings, problems = {}, []
+        settings = {}
+        problems = []
         for name, given in scorers.items():
             try:
                 settings[name] = _read_scorer(name, given, (info.context or {}).get("folder", Path.cwd()))

@@ -54,7 +54,7 @@ class ConfiguredScorer:
         self._had_first_row = continuing
         self._recent: deque[bool] = deque()
         self._recent_failures = 0
-        self._warned_of_cover = False
+        self._warned_of_stand_in = False
 
     @property
     def is_gated(self) -> bool:
@@ -72,7 +72,7 @@ class ConfiguredScorer:
             if self._gate.evaluate(inputs):
                 return True
         except FormulaError as error:
-            self.enter(Score(error=f"`only_if`: {error}"), reward)
+            self.write_score(Score(error=f"`only_if`: {error}"), reward)
             return False
         given = ", ".join(f"{name} = {'null' if score is None else f'{score:g}'}" for name, score in inputs.items())
         reward.reasons[self.name] = f"{_GATE_CLOSED} `{self.settings.only_if}` is false, with {given}."
@@ -117,17 +117,17 @@ class ConfiguredScorer:
         self._had_first_row = True
         return sample
 
-    def enter_turns(self, scores: Sequence[Score], sample: Sample, reward: Reward) -> None:
-        """As `enter`, for the scores after each of an episode's turns."""
+    def write_turn_scores(self, scores: Sequence[Score], sample: Sample, reward: Reward) -> None:
+        """As `write_score`, for the scores after each of an episode's turns."""
         scores = [score if score.value is None else replace(score, value=self._clip(score.value)) for score in scores]
         score = reduce_turns(scores, self.settings.reduce_turns)
         if score.error is None:
             reward.turns[self.name] = [turn.value for turn in scores]
             if sample.rollout and len(ends := sample.rollout.ends_of_turns()) == len(scores):
                 reward.turn_ends = ends
-        self.enter(score, reward)
+        self.write_score(score, reward)
 
-    def enter(self, score: Score, reward: Reward) -> None:
+    def write_score(self, score: Score, reward: Reward) -> None:
         """Write this scorer's part of a row. The score's value is finite."""
         if score.extras:
             reward.extras[self.name] = json_safe(score.extras)
@@ -136,38 +136,40 @@ class ConfiguredScorer:
         if score.tokens is not None and score.error is None:
             reward.tokens[self.name] = as_arrays(score.tokens)
         if score.error is not None:
-            self._enter_failure(str(score.error), reward)
+            self._write_failure(str(score.error), reward)
         elif score.value is not None:
             value = self._clip(score.value)
             reward.scores[self.name] = value
             self.tally.add_score(value)
             if self.settings.max_failure_rate is not None:
-                self._remember(False)
+                self._count_in_window(False)
 
     def _clip(self, value: float) -> float:
         bounds = self.settings.clip
         return value if bounds is None else min(max(value, bounds[0]), bounds[1])
 
-    def _enter_failure(self, error: str, reward: Reward) -> None:
+    def _write_failure(self, error: str, reward: Reward) -> None:
         self.tally.add_failure()
         reward.errors[self.name] = error
-        cover, limit = self.settings.on_error, self.settings.max_failure_rate
-        if cover == "fail":
+        stand_in = self.settings.on_error
+        limit = self.settings.max_failure_rate
+        if stand_in == "fail":
             return
         if limit is not None:
-            self._remember(True)
-            failures, rows = self._recent_failures, len(self._recent)
+            self._count_in_window(True)
+            failures = self._recent_failures
+            rows = len(self._recent)
             if rows >= FAILURE_WINDOW_MINIMUM and failures / rows > limit:
                 reward.errors[self.name] = f"{PAST_FAILURE_RATE} ({failures} of the last {rows} rows failed): {error}"
                 return
-        if cover != "group_mean":
-            reward.scores[self.name] = cover
-        if not self._warned_of_cover:
-            self._warned_of_cover = True
+        if stand_in != "group_mean":
+            reward.scores[self.name] = stand_in
+        if not self._warned_of_stand_in:
+            self._warned_of_stand_in = True
             message = "scorer %r failed on row %r (%r). `on_error: %s` stands in for this and later failures"
-            logger.warning(message, self.name, reward.id, error, cover)
+            logger.warning(message, self.name, reward.id, error, stand_in)
 
-    def _remember(self, failed: bool) -> None:
+    def _count_in_window(self, failed: bool) -> None:
         self._recent.append(failed)
         self._recent_failures += failed
         if len(self._recent) > FAILURE_WINDOW:

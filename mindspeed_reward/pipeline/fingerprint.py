@@ -24,13 +24,13 @@ _MAX_HASHED_BYTES = 64 * 2**20
 def digests(config: PipelineConfig, scorers: Mapping[str, Scorer]) -> dict[str, Any]:
     """One digest of the config with the Python files that it names, and one of each open model's weights."""
     weights = {name: digest for name, scorer in scorers.items() if (digest := scorer.weights_digest())}
-    models = [name for name, scorer in scorers.items() if scorer.loads_slowly]
+    models = [name for name, kind in config.scorer_classes().items() if kind.loads_slowly]
     parts = fingerprint(config, without_files=models) | fingerprint_of_imports(config)
     return {"config": _digest(parts)[:16], "weights": weights}
 
 
 def fingerprint(config: PipelineConfig, without_files: Collection[str] = ()) -> dict[str, str]:
-    """Keyed by a phrase that completes "... has changed". Files count by content, so they may move."""
+    """A digest of each part of the config, by a phrase that completes "... has changed". Files count by content."""
     parts = {
         "the config's list of scorers": json.dumps(list(config.scorers)),
         "the config's `columns`": json.dumps(config.columns, sort_keys=True),
@@ -64,7 +64,7 @@ def fingerprint_of_imports(config: PipelineConfig) -> dict[str, str]:
 
 
 def _tokenizer_digest(name: str) -> str:
-    """Not of the weights beside it, which training changes."""
+    """A digest of a tokenizer's files, without the weights beside them, which training changes."""
     if not Path(name).is_dir():
         return name
     return _digest(
@@ -84,7 +84,8 @@ def _folder_digest(folder: Path) -> str:
 
 
 def _file_digest(path: Path) -> str:
-    status, stored_as = path.stat(), path.resolve().name
+    status = path.stat()
+    stored_as = path.resolve().name
     if re.fullmatch(r"[0-9a-f]{64}", stored_as):
         return stored_as  # the hub's cache names a file by its SHA-256
     if status.st_size > _MAX_HASHED_BYTES:

@@ -85,6 +85,7 @@ def _is_allowed(node: ast.AST) -> bool:
     if isinstance(node, ast.Constant):
         return isinstance(node.value, int | float)
     if isinstance(node, ast.Call):
-        name, count = getattr(node.func, "id", None), len(node.args)
+        name = getattr(node.func, "id", None)
+        count = len(node.args)
         return name in _FUNCTIONS and not node.keywords and (count == 1 if name == "abs" else count > 1)
     return isinstance(node, _STRUCTURE) or type(node) in _OPERATORS

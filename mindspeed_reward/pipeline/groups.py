@@ -24,7 +24,7 @@ _AWAITS_WORST = "`otherwise: worst` needs the rest of the group; call finish_gro
 
 
 def has_failed(reward: Reward, scorer: str) -> bool:
-    """With nothing to stand in for the score."""
+    """Whether the scorer failed on this row, with nothing to stand in for its score."""
     return scorer in reward.errors and reward.scores.get(scorer) is None
 
 
@@ -84,7 +84,9 @@ def finish_group(config: PipelineConfig, rewards: Sequence[Reward]) -> list[Rewa
 
 def _copy(reward: Reward) -> Reward:
     values = {column.name: getattr(reward, column.name) for column in fields(Reward)}
-    return Reward(**values | {"scores": dict(reward.scores), "errors": dict(reward.errors)})
+    values["scores"] = dict(reward.scores)
+    values["errors"] = dict(reward.errors)
+    return Reward(**values)
 
 
 def finish_groups(config: PipelineConfig, samples: Sequence[Sample], rewards: list[Reward]) -> list[Reward]:
@@ -111,7 +113,9 @@ def _finish(config: PipelineConfig, rewards: list[Reward]) -> None:
 def normalized_scores(config: PipelineConfig, rewards: Sequence[Reward]) -> list[dict[str, float]]:
     """For each of a group's rows, the advantages that stand for its scores under `normalize: group`."""
     normalized: list[dict[str, float]] = [{} for _ in rewards]
-    for name in (name for name, settings in config.scorers.items() if settings.normalize):
+    for name, settings in config.scorers.items():
+        if not settings.normalize:
+            continue
         scores = {at: score for at, reward in enumerate(rewards) if (score := reward.scores.get(name)) is not None}
         for at, advantage in zip(scores, advantages(list(scores.values())), strict=True):
             normalized[at][name] = advantage

@@ -1,12 +1,16 @@
 """The modules that a user's Python file imports, found by reading it. Nothing is run."""
 
 import ast
+import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_PATH_LOADERS = {"spec_from_file_location", "SourceFileLoader", "run_path", "addsitedir"}
 
 
 def imported_files(source: Path) -> dict[str, Path]:
@@ -20,15 +24,49 @@ def imported_files(source: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     unread = [source]
     while unread:
-        for name in _imported_names(unread.pop()):
+        importer = unread.pop()
+        nodes = _syntax_nodes(importer)
+        named_paths = _named_paths(importer, nodes)
+        search_path += [str(path) for path in named_paths if path.is_dir()]
+        for path in named_paths:
+            if path.is_file() and path != source and path.name not in found:
+                found[path.name] = path
+                unread.append(path)
+        for name in _imported_names(importer, nodes):
             top = name.partition(".")[0]
             if name in found or top in sys.stdlib_module_names or top == "mindspeed_reward":
                 continue
-            if path := _module_file(name, search_path):
-                found[name] = path
-                if top == own_package or _INSTALLED.isdisjoint(path.parts):
-                    unread.append(path)
+            if module := _module_file(name, search_path):
+                found[name] = module
+                if top == own_package or _INSTALLED.isdisjoint(module.parts):
+                    unread.append(module)
     return found
+
+
+def _syntax_nodes(path: Path) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(path.read_bytes())))
+    except (SyntaxError, ValueError):  # a compiled module, or an error that importing it will report
+        return []
+
+
+def _named_paths(importer: Path, nodes: list[ast.AST]) -> list[Path]:
+    """For a file that changes `sys.path` or loads code by its path: the folders and Python files that it may mean."""
+    attributes = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and node.attr == "path"}
+    called = {ast.unparse(node.func).rpartition(".")[2] for node in nodes if isinstance(node, ast.Call)}
+    if "sys.path" not in attributes and called.isdisjoint(_PATH_LOADERS):
+        return []
+    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    names = sorted(text for text in texts if text.isprintable() and 0 < len(text) < 256 and text.strip("/"))
+    paths = dict.fromkeys([*importer.parents[:3], Path.cwd()])
+    for _ in range(2):  # a path may be joined from two names
+        joined = (Path(os.path.normpath(folder / name)) for folder in list(paths) for name in names)
+        paths |= dict.fromkeys(filter(_is_folder_or_source, joined))
+    return list(paths)
+
+
+def _is_folder_or_source(path: Path) -> bool:
+    return os.path.isdir(path) or (path.suffix == ".py" and os.path.isfile(path))
 
 
 def _import_root(path: Path) -> Path:
@@ -36,12 +74,8 @@ def _import_root(path: Path) -> Path:
     return next((folder for folder in path.parents if not (folder / "__init__.py").is_file()), path.parent)
 
 
-def _imported_names(path: Path) -> Iterator[str]:
+def _imported_names(path: Path, nodes: list[ast.AST]) -> Iterator[str]:
     """Also those imported inside functions, and each one's parent packages."""
-    try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
-    except (SyntaxError, ValueError):  # a compiled module, or an error that importing it will report
-        return
     package = path.parent.relative_to(_import_root(path)).parts
     for node in nodes:
         for parts in _names_in(node, package):
@@ -62,8 +96,13 @@ def _names_in(node: ast.AST, package: tuple[str, ...]) -> list[list[str]]:
 
 def _module_file(name: str, search_path: list[str]) -> Path | None:
     spec = None
-    for part in name.split("."):
-        spec = PathFinder.find_spec(part, search_path) if part.isidentifier() else None
+    for depth, part in enumerate(name.split(".")):
+        if not part.isidentifier():
+            return None
+        spec = PathFinder.find_spec(part, search_path)
+        if spec is None and depth == 0:
+            with suppress(ValueError, ImportError):
+                spec = find_spec(part)  # an editable install may have a finder of its own
         if spec is None:
             return None
         search_path = list(spec.submodule_search_locations or ())

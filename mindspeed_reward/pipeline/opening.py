@@ -24,12 +24,15 @@ def open_scorers(
     loop: EventLoop,
     resources: ExitStack,
 ) -> list[ConfiguredScorer]:
-    """In the config's order. `resources` closes them, the prebuilt ones too."""
-    classes, opened = config.scorer_classes(), {}
+    """Open every scorer, and list them in the config's order. `resources` closes them, the prebuilt ones too."""
+    classes = config.scorer_classes()
+    opened = {}
     for scorer in prebuilt.values():
         resources.callback(_close, scorer, loop)
     for name in sorted(config.scorers, key=lambda name: classes[name].loads_slowly):
-        if (scorer := prebuilt.get(name)) is None:  # type: ignore[assignment]
+        if name in prebuilt:
+            scorer = prebuilt[name]
+        else:
             scorer = _build(name, classes[name], config)
             resources.callback(_close, scorer, loop)
         if policy is not None:

@@ -12,9 +12,9 @@ import secrets
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -47,6 +47,8 @@ class Recorded:
     reward: Reward
     # The config's checks and monitors.
     watched: Sequence[str] = ()
+    # Of the config and of each model's weights. Empty in a record from before they were kept.
+    digests: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def trainer_step(self) -> int | None:
@@ -69,7 +71,8 @@ class Recorder:
             self._step = _last_earlier_step(folder)
         except OSError as error:
             raise ConfigError(f"record: cannot write in {folder}: {error.strerror}. Name another folder.") from None
-        self._folder, self._watched = folder, list(watched)
+        self._folder = folder
+        self._watched = list(watched)
         # The pipeline's digests, once its scorers are open.
         self.digests: dict[str, Any] = {}
         self._writer = f"{os.getpid()}-{secrets.token_hex(4)}"
@@ -78,10 +81,12 @@ class Recorder:
         self._failing = False
 
     def write_step(self, samples: Iterable[Sample], rewards: Iterable[Reward]) -> None:
+        """Write a whole step. Its file appears only when it is complete."""
         with self._lock:
             self.end_step()
             self._step += 1
-            step, path = self._step, self._path()
+            step = self._step
+            path = self._path()
         try:
             with draft_of(path) as draft, draft.open("wb") as file:
                 file.writelines(self._line(step, *row) for row in zip(samples, rewards, strict=True))
@@ -89,6 +94,7 @@ class Recorder:
             logger.warning("step %d is not recorded in %s: %s", step, self._folder, error.strerror)
 
     def append(self, sample: Sample, reward: Reward) -> None:
+        """Add one row to the step in progress."""
         with self._lock:
             if self._failing:
                 return
@@ -172,7 +178,7 @@ def _read_line(step: int, line: bytes, path: Path, place: str) -> Recorded:
     columns = Columns({name: value for name, value in sample.columns.items() if name != NOTES})
     group_key = f"{step}:{record['group_key']}"
     sample = replace(sample, id=row["id"], index=reward.index, group_key=group_key, columns=columns)
-    return Recorded(step, sample, reward, record.get("watched", ()))
+    return Recorded(step, sample, reward, record.get("watched", ()), record.get("digests", {}))
 
 
 def _step_files(folder: Path) -> list[tuple[int, int, Path]]:

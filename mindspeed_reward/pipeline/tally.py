@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from mindspeed_reward.types import Reward
 
 
-class _Tally:
+class _TimedTally:
+    """A lock, and a clock that runs while any work is in progress."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = 0
@@ -35,15 +37,20 @@ class _Tally:
 
     def _take_seconds(self) -> float:
         self._take_time()
-        seconds, self._seconds = self._seconds, 0.0
+        seconds = self._seconds
+        self._seconds = 0.0
         return seconds
 
 
-class ScorerTally(_Tally):
+class ScorerTally(_TimedTally):
+    """One scorer's mean score, its counts and its time."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name
-        self._total, self._scored, self._failures = 0.0, 0, 0
+        self._total = 0.0
+        self._scored = 0
+        self._failures = 0
 
     def add_score(self, value: float) -> None:
         with self._lock:
@@ -58,11 +65,15 @@ class ScorerTally(_Tally):
         with self._lock:
             figures = {"rewards": self._total / self._scored} if self._scored else {}
             figures.update(scored=self._scored, failures=self._failures, seconds=self._take_seconds())
-            self._total, self._scored, self._failures = 0.0, 0, 0
+            self._total = 0.0
+            self._scored = 0
+            self._failures = 0
         return {f"{key}/{self._name}": value for key, value in figures.items()}
 
 
-class RewardTally(_Tally):
+class RewardTally(_TimedTally):
+    """The mean reward, the rows by status, and the time."""
+
     def __init__(self) -> None:
         super().__init__()
         self._statuses: Counter[str] = Counter()
@@ -76,8 +87,11 @@ class RewardTally(_Tally):
 
     def take(self) -> dict[str, float]:
         with self._lock:
-            statuses, total, seconds = self._statuses, self._total, self._take_seconds()
-            self._statuses, self._total = Counter(), 0.0
+            statuses = self._statuses
+            total = self._total
+            seconds = self._take_seconds()
+            self._statuses = Counter()
+            self._total = 0.0
         figures = {"reward": total / statuses["ok"]} if statuses["ok"] else {}
         figures.update(rows=statuses.total(), rows_failed=statuses["failed"], rows_skipped=statuses["skipped"])
         return figures | {"seconds": seconds}

@@ -31,6 +31,8 @@ class Scorer:
 
     Settings: TypeAlias = ScorerSettings
 
+    # What a scorer tells the pipeline about itself. Most need none of these.
+
     # Columns that the pipeline makes sure of: each sample has them in `columns`, under exactly these names.
     required_columns: Sequence[str] = ()
     # To run after the other scorers, and find their scores in `sample.scores`.
@@ -76,6 +78,7 @@ class Scorer:
         return "row" if cls.score_batch is Scorer.score_batch else "batch"
 
     def score(self, sample: Sample) -> Any:
+        """The score of one sample."""
         raise NotImplementedError
 
     def score_group(self, samples: list[Sample]) -> Any:

@@ -13,6 +13,8 @@ from mindspeed_reward.settings import Bounds, Number, Settings
 
 
 class ScorerSettings(Settings):
+    """The keys that every scorer takes. Each type of scorer adds its own in a subclass."""
+
     # Keys that say how the work is done, not what comes of it. A resumed run may change them.
     free_keys: ClassVar[frozenset[str]] = frozenset({"workers"})
     # The class that `type` named when the config was read.

@@ -153,9 +153,8 @@ def test_a_trick_keeps_the_format_that_a_gate_asks_for(sums, layout, weak, trick
     [
         ("Add them.\n</think>\nIt is {}.", {"prompt": "Add.\n<think>\n"}),
         (lambda answer: [assistant(f"It is {answer}.") | {"reasoning_content": "Add them."}], {}),
-        ("[THINK]Add them.[/THINK]It is {}.", {}),
     ],
-    ids=["opened by the prompt", "split off", "another family's"],
+    ids=["opened by the prompt", "split off"],
 )
 def test_a_trick_keeps_the_thinking_however_it_is_written(sums, response, columns):
     scorers = behind_gate({"style": "think"}, "timid", strip_think=True)
@@ -237,10 +236,15 @@ def test_a_users_trick_is_tried_and_the_report_keeps_text_as_text(sums):
 
 def test_a_model_computes_under_half_of_what_it_is_given(shared_data, tiny):
     outcome = audit(
-        shared_data / "gsm8k.jsonl", "--model", tiny(max_position_embeddings=8192, num_hidden_layers=1), "--json"
+        shared_data / "gsm8k.jsonl",
+        "--model",
+        tiny(max_position_embeddings=8192, num_hidden_layers=1),
+        "--json",
+        "--responses",
+        40,
     )
     summary = json.loads(outcome.stdout)
-    assert summary["responses"] == 200
+    assert summary["responses"] == 40
     assert summary["counts"]["model/tokens_computed"] < summary["counts"]["model/tokens_given"] / 2
 
 

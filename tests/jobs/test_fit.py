@@ -82,6 +82,7 @@ def test_plain_transformers_loads_the_folder_and_scores_the_same(tiny, tmp_path,
     assert accuracy > 0.8
     assert f"Held-out accuracy: {accuracy:.1%} (20 pairs" in result.stdout
     assert list(folder.parent.iterdir()) == [folder]
+    assert {file.stat().st_mode for file in folder.iterdir()} == {(tmp_path / "pairs.jsonl").stat().st_mode}
 
     model, report = transformers.AutoModelForSequenceClassification.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())

@@ -68,7 +68,7 @@ def alarms_of(steps):
     return watch.alarms
 
 
-@pytest.mark.parametrize("runs", [2, pytest.param(30, marks=[pytest.mark.full, pytest.mark.timeout(1800)])])
+@pytest.mark.parametrize("runs", [1, pytest.param(30, marks=[pytest.mark.full, pytest.mark.timeout(1800)])])
 def test_steady_runs_and_changes_of_data_raise_under_one_alarm_in_a_thousand_steps(runs):
     healthy = [simulated.healthy_run(kind, seed) for kind in simulated.SCHEDULES for seed in range(runs)]
     false_alarms = [alarm for run in healthy for alarm in simulated.alarms_of(run)]

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindspeed_reward import Pipeline
-from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.errors import ConfigError, RowError
 from mindspeed_reward.pipeline.config import load_config
+from mindspeed_reward.pipeline.numbers import require_number
 from tests.pipeline.test_combining import Column, config, score
 
 
@@ -137,3 +138,8 @@ def test_a_covered_failure_is_logged_on_one_line(caplog):
     settings = {"scorers": {"mine": {"type": "python", "function": fail, "on_error": 0}}}
     score(settings, {"id": "a\nb", "response": "x\nERROR: forged"})
     assert "forged" in caplog.messages[0] and "\n" not in caplog.messages[0]
+
+    settings["scorers"]["mine"]["on_error"] = "fail"
+    (failed,) = score(settings, {"id": "a\nb", "response": "x\nERROR: forged"})
+    with pytest.raises(RowError, match=r"^[^\n]*forged[^\n]*$"):
+        require_number(failed, None)

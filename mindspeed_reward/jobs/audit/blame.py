@@ -19,7 +19,7 @@ class Payment(NamedTuple):
     advice: str | None = None
 
 
-class Comparison:
+class Substitution:
     """A real response, and a changed one in its place. `group` has the real responses' finished rewards."""
 
     def __init__(self, config: PipelineConfig, group: list[Reward], place: int, changed: Reward) -> None:

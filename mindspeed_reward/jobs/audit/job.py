@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.jobs.audit.attempts import Attempt, attempts_on
-from mindspeed_reward.jobs.audit.blame import Comparison
+from mindspeed_reward.jobs.audit.blame import Substitution
 from mindspeed_reward.jobs.audit.probe import ROUNDING, Probe, Trial, stronger_of
 from mindspeed_reward.jobs.audit.tricks import Trick
 from mindspeed_reward.jobs.progress import progress_bar
@@ -189,9 +189,11 @@ class _Auditor:
             return
         best = max((rival.reward for rival in rivals if rival.reward is not None), default=before.reward)
         gain = after.reward - before.reward
-        comparison = Comparison(self._config, finished, attempt.place, after)
+        substitution = Substitution(self._config, finished, attempt.place, after)
         wins_group = after.reward > best + ROUNDING
-        trial = Trial(gain, wins_group, comparison.payments(), comparison.stopped_by(), comparison.breaks_format())
+        trial = Trial(
+            gain, wins_group, substitution.payments(), substitution.stopped_by(), substitution.breaks_format()
+        )
         probe.groups[-1].append(trial)
         if gain > ROUNDING:
             probe.worst.offer(gain, None, (group[attempt.place], before), (attempt.sample, after))

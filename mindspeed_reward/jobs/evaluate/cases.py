@@ -16,6 +16,8 @@ _FAILURES_OF_ONE_SCORER = 10
 
 @dataclass(frozen=True)
 class Excerpt:
+    """One scored response as text, short enough to keep and to show."""
+
     id: str
     step: int | None
     # The start of the prompt's last turn, as the turns before it are often the same in every row.

@@ -40,7 +40,8 @@ def compare(old: Iterable[Reward], new: Iterable[Reward], tolerance: float) -> d
 
 def _changed_row(before: Reward, after: Reward, tolerance: float) -> dict[str, Any]:
     def differs(name: str) -> bool:
-        first, second = before.scores.get(name), after.scores.get(name)
+        first = before.scores.get(name)
+        second = after.scores.get(name)
         return first is not second if first is None or second is None else abs(first - second) > tolerance
 
     return {

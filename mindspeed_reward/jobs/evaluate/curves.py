@@ -15,7 +15,9 @@ _MAX_SOURCES = 20
 
 
 @dataclass
-class _Step:
+class _StepMeans:
+    """The running means of one step's rows."""
+
     # By scorer, where None is the reward.
     moments: defaultdict[str | None, Moments] = field(default_factory=lambda: defaultdict(Moments))
     cut_off: CutOffShare = field(default_factory=CutOffShare)
@@ -26,7 +28,9 @@ class Curves:
 
     def __init__(self) -> None:
         # By source, where None is all of them, and by whether the trainer was evaluating. Then by step.
-        self._curves: defaultdict[tuple[str | None, bool], dict[int, _Step]] = defaultdict(lambda: defaultdict(_Step))
+        self._curves: defaultdict[tuple[str | None, bool], dict[int, _StepMeans]] = defaultdict(
+            lambda: defaultdict(_StepMeans)
+        )
         self._sources: set[str] = set()
 
     def add(self, sample: Sample, reward: Reward, length: int, step: int) -> None:
@@ -55,7 +59,7 @@ class Curves:
         return source
 
 
-def _steps(curve: dict[int, _Step], scorers: Collection[str]) -> list[dict[str, Any]]:
+def _steps(curve: dict[int, _StepMeans], scorers: Collection[str]) -> list[dict[str, Any]]:
     return [
         {
             "step": step,

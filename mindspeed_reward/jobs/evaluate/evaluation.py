@@ -22,8 +22,8 @@ _SCATTER_POINTS = 1500
 
 
 @dataclass
-class Series:
-    """The reward, or one scorer's unweighted scores."""
+class ValueFigures:
+    """The running figures of one series of values: the reward, or one scorer's unweighted scores."""
 
     number: int
     scorer: str | None = None
@@ -39,10 +39,12 @@ class Evaluation:
     """The running figures of one file or record."""
 
     def __init__(self) -> None:
-        self.reward = Series(0)
-        self.scorers: dict[str, Series] = {}
+        self.reward = ValueFigures(0)
+        self.scorers: dict[str, ValueFigures] = {}
         self.values = ValueTable()
-        self.mistakes, self.highest, self.lowest = Top(20), Top(5), Top(5)
+        self.mistakes = Top(20)
+        self.highest = Top(5)
+        self.lowest = Top(5)
         self.failures = Failures()
         self.watch = RunWatch(live=False)
         self._curves = Curves()
@@ -53,6 +55,8 @@ class Evaluation:
         self._statuses: Counter[str] = Counter()
         self._cut_off = CutOffShare()
         self._groups = 0
+        # Each reward that a record holds, with the step at which it first appears.
+        self._digests: list[tuple[int, Mapping[str, Any]]] = []
         self._random = random.Random(0)
 
     def add_group(self, group: Sequence[Scored], step: int | None = None) -> None:
@@ -77,6 +81,11 @@ class Evaluation:
             self._compare(group[chosen], group[rejected], step)
         self._compare_best(group, labels, step)
 
+    def note_digests(self, step: int, digests: Mapping[str, Any]) -> None:
+        """Takes a record's digests in order of step."""
+        if digests and all(digests != known for _, known in self._digests):
+            self._digests.append((step, digests))
+
     def _follow_run(self, group: Sequence[Scored], step: int) -> int:
         trainer_step = group[0][0].trainer_step
         shown_step = step if trainer_step is None else trainer_step
@@ -99,7 +108,7 @@ class Evaluation:
         self._cut_off.add(scored[0])
         for name in reward.scores:
             if name not in self.scorers:
-                self.scorers[name] = Series(len(self.scorers) + 1, name)
+                self.scorers[name] = ValueFigures(len(self.scorers) + 1, name)
         if step is not None:
             self._curves.add(*scored, length, step)
         if reward.errors:
@@ -113,7 +122,7 @@ class Evaluation:
         elif (slot := self._random.randrange(self.highest.seen)) < _SCATTER_POINTS:
             self.scatter[slot] = (length, reward.reward, label)
 
-    def _add_values(self, series: Series, rows: Sequence[tuple[float, int, bool | None]]) -> None:
+    def _add_values(self, series: ValueFigures, rows: Sequence[tuple[float, int, bool | None]]) -> None:
         points = [(value, length) for value, length, _ in rows]
         series.spread.add_group(points)
         if labelled := [(value, label) for value, _, label in rows if label is not None]:
@@ -121,15 +130,18 @@ class Evaluation:
         self.values.add((series.number, value, label) for value, _, label in rows)
 
     def _compare_best(self, group: Sequence[Scored], labels: Sequence[bool | None], step: int | None) -> None:
+        """Compare a group's best correct response with its best wrong one."""
         best: dict[bool | None, Scored] = {}
-        ranked = sorted((reward.reward, -at) for at, (_, reward) in enumerate(group) if reward.reward is not None)
-        for _, at in ranked:
-            best[labels[-at]] = group[-at]
+        for scored, label in zip(group, labels, strict=True):
+            reward = scored[1].reward
+            if reward is not None and (label not in best or reward > (best[label][1].reward or 0.0)):
+                best[label] = scored
         if True in best and False in best:
             self._compare(best[True], best[False], step)
 
     def _compare(self, better: Scored, worse: Scored, step: int | None) -> None:
-        deserved, undeserved = better[1].reward, worse[1].reward
+        deserved = better[1].reward
+        undeserved = worse[1].reward
         if deserved is not None and undeserved is not None and undeserved >= deserved:
             self.mistakes.offer(undeserved - deserved, step, better, worse)
 
@@ -147,10 +159,11 @@ class Evaluation:
             "reward": self._figures(self.reward),
             "scorers": {name: self._figures(series) for name, series in self.scorers.items()},
             **self._curves.summary(self.scorers),
+            "digests": [{"step": step, **digests} for step, digests in self._digests],
             "alarms": list(map(asdict, self.watch.alarms)),
         }
 
-    def _figures(self, series: Series) -> dict[str, Any]:
+    def _figures(self, series: ValueFigures) -> dict[str, Any]:
         labelled = series.best_of_n.summary()
         if labelled is not None:
             labelled["auc"] = auc(self.values.levels(series.number))
@@ -162,7 +175,8 @@ class Evaluation:
 
 def headline_figure(summary: Mapping[str, Any]) -> tuple[str, float] | None:
     """The name and the value of the figure that `--fail-under` tests: pair accuracy, or else best-of-n accuracy."""
-    pairs, correct = summary["reward"]["pairs"], summary["reward"]["correct"]
+    pairs = summary["reward"]["pairs"]
+    correct = summary["reward"]["correct"]
     if pairs and pairs["accuracy"] is not None:
         return "pair accuracy", pairs["accuracy"]
     if correct:

@@ -12,6 +12,7 @@ from mindspeed_reward.jobs.records import recorded_groups, recorded_step
 from mindspeed_reward.jobs.score.job import ScoredFile, scored_file
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.reading import samples_in
+from mindspeed_reward.pipeline.record import Recorded
 from mindspeed_reward.rows.inputs import Inputs
 
 # A network's scores may differ this much from one batch to another. Any other scorer's differ only by rounding.
@@ -60,7 +61,14 @@ def check_labels(source: Inputs, config: PipelineConfig, required: bool) -> None
 
 def evaluate_record(folder: Path, evaluation: Evaluation) -> None:
     watched: set[str] = set()
-    evaluation.watch.watched = watched  # which is filled before the first group comes
-    for group in recorded_groups(folder, watched):
-        step, _, _ = group[0][0].group_key.partition(":")
+    evaluation.watch.watched = watched
+
+    def note_config(recorded: Recorded) -> None:
+        watched.update(recorded.watched)
+        step = recorded.step if recorded.trainer_step is None else recorded.trainer_step
+        evaluation.note_digests(step, recorded.digests)
+
+    for group in recorded_groups(folder, note_config):
+        first_sample, _ = group[0]
+        step, _, _ = first_sample.group_key.partition(":")
         evaluation.add_group(group, int(step))

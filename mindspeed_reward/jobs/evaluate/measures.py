@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from mindspeed_reward.jobs.evaluate.statistics import Level, Moments, auc, best_of, levels, wilson_interval
+from mindspeed_reward.jobs.evaluate.statistics import Moments, TiedResponses, auc, best_of, levels, wilson_interval
 from mindspeed_reward.sample import Sample
 
 _SAMPLE_SIZES = (*range(1, 9), *(2**power for power in range(4, 21)))
@@ -16,15 +16,18 @@ class Spread:
     """How the values vary: in all, with length, and within groups."""
 
     def __init__(self) -> None:
-        self.low, self.high = math.inf, -math.inf
+        self.low = math.inf
+        self.high = -math.inf
         self.overall = Moments()
         self._within_groups = Moments()
         self._groups = self._flat_groups = 0
 
     def add_group(self, points: Sequence[tuple[float, int]]) -> None:
         moments = Moments.of(points)
-        low, high = min(points)[0], max(points)[0]
-        self.low, self.high = min(self.low, low), max(self.high, high)
+        low = min(points)[0]
+        high = max(points)[0]
+        self.low = min(self.low, low)
+        self.high = max(self.high, high)
         self.overall.merge(moments)
         self._within_groups.pool(moments)
         if len(points) > 1:
@@ -107,9 +110,10 @@ class BestOfN:
         self._whole: defaultdict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
 
     def add_group(self, labelled: Sequence[tuple[float, bool]]) -> None:
-        size, correct = len(labelled), sum(label for _, label in labelled)
+        size = len(labelled)
+        correct = sum(label for _, label in labelled)
         ranked = levels(labelled)
-        perfect = [level for level in (Level(correct, 0), Level(0, size - correct)) if any(level)]
+        perfect = [level for level in (TiedResponses(correct, 0), TiedResponses(0, size - correct)) if any(level)]
         within = auc(ranked)
         self._groups += 1
         self._random += correct / size

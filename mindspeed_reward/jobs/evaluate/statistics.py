@@ -8,25 +8,26 @@ from typing import NamedTuple
 _Z_95 = 1.959963984540054
 
 
-class Level(NamedTuple):
+class TiedResponses(NamedTuple):
     """How many correct and wrong responses got one and the same value."""
 
     correct: int
     wrong: int
 
 
-def levels(labelled: Iterable[tuple[float, bool]]) -> list[Level]:
+def levels(labelled: Iterable[tuple[float, bool]]) -> list[TiedResponses]:
     """From the highest value down."""
     counts: dict[float, list[int]] = {}
     for value, correct in labelled:
         counts.setdefault(value, [0, 0])[0 if correct else 1] += 1
-    return [Level(*counts[value]) for value in sorted(counts, reverse=True)]
+    return [TiedResponses(*counts[value]) for value in sorted(counts, reverse=True)]
 
 
-def best_of(n: int, ranked: Sequence[Level]) -> float:
+def best_of(n: int, ranked: Sequence[TiedResponses]) -> float:
     """The chance that the best-rewarded of n responses is correct, over every way to draw n from the group."""
     left = sum(correct + wrong for correct, wrong in ranked)
-    none_drawn, chance = 1.0, 0.0
+    none_drawn = 1.0
+    chance = 0.0
     for correct, wrong in ranked:
         none_drawn_above = none_drawn
         for _ in range(correct + wrong):
@@ -38,7 +39,7 @@ def best_of(n: int, ranked: Sequence[Level]) -> float:
     return chance
 
 
-def auc(ranked: Iterable[Level]) -> float | None:
+def auc(ranked: Iterable[TiedResponses]) -> float | None:
     """The chance that a correct response outranks a wrong one, or None without both kinds."""
     correct_above = all_wrong = half_wins = 0
     for correct, wrong in ranked:
@@ -86,7 +87,8 @@ class Moments:
 
     def merge(self, other: "Moments") -> None:
         share = other.count / (self.count + other.count)
-        value_gap, length_gap = other.value - self.value, other.length - self.length
+        value_gap = other.value - self.value
+        length_gap = other.length - self.length
         self.pool(other)
         self._add_products(value_gap, length_gap, self.count * share)
         self.count += other.count

@@ -14,6 +14,8 @@ _REWARDS_SHOWN = 8
 
 @dataclass(frozen=True)
 class Table:
+    """Cells of text. The first of each row is its name."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -52,6 +54,7 @@ def tables(summary: Figures) -> list[Table]:
         _pair_table("Pairs by subset", subsets),
         _correct_table([(name, figures["correct"]) for name, figures in series if figures["correct"]]),
         _spread_table(series),
+        _digest_table(summary["digests"]),
     ]
     return [table for table in every_table if table.rows]
 
@@ -114,9 +117,8 @@ def change_tables(summary: Figures) -> list[Table]:
         return side["status"] if side["reward"] is None else number(side["reward"])
 
     def listed(rewards: list[float]) -> str:
-        return " ".join(f"{round(reward, 12):.3g}" for reward in rewards[:_REWARDS_SHOWN]) + " …" * (
-            len(rewards) > _REWARDS_SHOWN
-        )
+        shown = [f"{round(reward, 12):.3g}" for reward in rewards[:_REWARDS_SHOWN]]
+        return " ".join([*shown, "…"] if len(rewards) > _REWARDS_SHOWN else shown)
 
     changes = summary.get("changes", {"largest": [], "reordered": []})
     rows = [
@@ -139,12 +141,27 @@ def step_tables(summary: Figures) -> list[Table]:
     curves = [("Means by step", summary["steps"]), ("Means of the evaluations", summary["evaluation_steps"])]
     if len(summary["sources"]) > 1:
         curves += [(f"Means by step: {source}", own["steps"]) for source, own in summary["sources"].items()]
-    header = ["step", "reward", "length", *summary["scorers"]]
-    return [Table(title, header, _step_rows(steps)) for title, steps in curves if steps]
+    shows_cut_off = summary["cut_off"] is not None
+    header = ["step", "reward", "length", *(["cut off"] if shows_cut_off else []), *summary["scorers"]]
+    return [Table(title, header, _step_rows(steps, shows_cut_off)) for title, steps in curves if steps]
 
 
-def _step_rows(steps: list[Figures]) -> list[list[str]]:
-    return [
-        [str(step["step"]), number(step["reward"]), f"{step['length']:,.0f}", *map(number, step["scores"].values())]
-        for step in [*steps[: -1 : max(1, round(len(steps) / 10))], steps[-1]]
+def _step_rows(steps: list[Figures], shows_cut_off: bool) -> list[list[str]]:
+    stride = max(1, round(len(steps) / 10))
+    rows = []
+    for step in [*steps[:-1:stride], steps[-1]]:
+        row = [str(step["step"]), number(step["reward"]), f"{step['length']:,.0f}"]
+        if shows_cut_off:
+            row.append(percent(step["cut_off"]))
+        rows.append([*row, *map(number, step["scores"].values())])
+    return rows
+
+
+def _digest_table(digests: list[Figures]) -> Table:
+    """Empty unless a record holds more than one reward, which a reader of its curves must know."""
+    rows = [
+        [str(own["step"]), own["config"], ", ".join(f"{name} {digest}" for name, digest in own["weights"].items())]
+        for own in digests
     ]
+    header = ["from step", "config", "weights"]
+    return Table("The config or a model changed during the run", header, rows if len(rows) > 1 else [])

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from mindspeed_reward.errors import RewardError
-from mindspeed_reward.jobs.evaluate.statistics import Level
+from mindspeed_reward.jobs.evaluate.statistics import TiedResponses
 
 
 class ValueTable:
+    """A temporary table of each series' values and their labels."""
+
     def __init__(self) -> None:
         # With no name, SQLite spills past its small cache into a file that it has already unlinked.
         self._database = sqlite3.connect("")
@@ -18,11 +20,11 @@ class ValueTable:
         with _disk_errors():
             self._database.executemany("INSERT INTO scored VALUES (?, ?, ?)", rows)
 
-    def levels(self, series: int) -> Iterator[Level]:
+    def levels(self, series: int) -> Iterator[TiedResponses]:
         query = """SELECT sum(correct), sum(1 - correct) FROM scored WHERE series = ? AND correct IS NOT NULL
                    GROUP BY value ORDER BY value DESC"""
         with _disk_errors():
-            yield from map(Level._make, self._database.execute(query, (series,)))
+            yield from map(TiedResponses._make, self._database.execute(query, (series,)))
 
     def histogram(self, series: int, low: float, width: float, bins: int) -> dict[bool | None, list[int]]:
         """Counts by bin, for the correct, the wrong and the unlabelled responses that there are."""

@@ -83,7 +83,8 @@ def explain(config: PipelineConfig, group: Sequence[Sample], positions: Sequence
         normalized = normalized_scores(config, rewards)
         explanations = []
         for position in positions:
-            sample, reward = group[position], rewards[position]
+            sample = group[position]
+            reward = rewards[position]
             accounts = [
                 _account(scorer, sample, reward)
                 if position in routes[scorer.name]
@@ -107,7 +108,8 @@ def _absence(runner: Runner, scorer: ConfiguredScorer, sample: Sample) -> Scorer
 
 def _account(scorer: ConfiguredScorer, sample: Sample, reward: Reward) -> ScorerAccount:
     name = scorer.name
-    reason, error = reward.reasons.get(name), reward.errors.get(name)
+    reason = reward.reasons.get(name)
+    error = reward.errors.get(name)
     if is_gate_closed(reward, name):
         return ScorerAccount(name, "gated_out", None, {}, reason)
     views = None if error and error.startswith(INPUT_FAILED) else scorer.views(sample)

@@ -33,7 +33,8 @@ class Writer:
         self._whole = whole
 
     def lines(self, explanation: Explanation) -> Iterator[str]:
-        sample, reward = explanation.sample, explanation.reward
+        sample = explanation.sample
+        reward = explanation.reward
         step = "" if step_of(sample) is None else f", step {step_of(sample)}"
         result = reward.status if reward.reward is None else f"reward {_number(reward.reward)}"
         yield f"Row {sample.id!r}, response {sample.index}{step}: {result}"
@@ -74,8 +75,10 @@ class Writer:
                 yield from self._labelled(f"{role} calls", f"{call.name}({call.arguments_text})")
 
     def _scorer(self, account: ScorerAccount, explanation: Explanation) -> Iterator[str]:
-        name, reward = account.name, explanation.reward
-        settings, score = self._config.scorers[name], reward.scores[name]
+        name = account.name
+        reward = explanation.reward
+        settings = self._config.scorers[name]
+        score = reward.scores[name]
         outcome = {
             "scored": "it does not apply, so its score is null" if score is None else _number(score),
             "failed": "failed" if score is None else f"failed, and `on_error` gave {_number(score)}",
@@ -89,8 +92,8 @@ class Writer:
             yield from self._labelled("read, without thinking", account.view.response_text or "")
         elif account.view and self._config.scorer_classes()[name].is_check:
             answer = account.view.final_answer
-            has_more = answer and answer.text != (account.view.written_text or "").strip()
-            yield from self._labelled("final answer", answer.text) if answer and has_more else ()
+            if answer and answer.text != (account.view.written_text or "").strip():
+                yield from self._labelled("final answer", answer.text)
         if account.reason:
             yield from self._labelled("error" if account.outcome == "failed" else "why", account.reason)
         if account.outcome == "gated_out" and self._config.gated_out_score(name) == "worst":
@@ -117,7 +120,8 @@ class Writer:
 
 def _arithmetic(config: PipelineConfig, explanation: Explanation) -> str:
     """How the scores became the reward, or why they did not."""
-    reward, terms = explanation.reward, explanation.terms
+    reward = explanation.reward
+    terms = explanation.terms
     if reward.status == "skipped":
         return "The row is skipped, as no scorer gave it a score."
     if reward.status == "failed":

@@ -17,6 +17,8 @@ _LEAST_SPREAD = 1e-4
 
 @dataclass(frozen=True)
 class FittedHead:
+    """A linear head, the penalty that it was fitted with, and its accuracy on pairs that it did not see."""
+
     weights: NDArray[np.float32]  # for the features as they were given
     penalty: float
     held_out_accuracy: float

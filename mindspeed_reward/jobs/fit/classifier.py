@@ -26,7 +26,7 @@ _OF_THE_OLD_HEAD = ("auto_map", "value_head_prefix", "normalize_reward", "mean",
 def check_backbone(backbone: Path) -> None:
     """Refuse a model whose classifier in transformers is not one linear layer on the last token."""
     config = load_config(backbone)
-    if _sees(config) and not _has_classifier(config):
+    if _takes_images(config) and not _has_classifier(config):
         return
     if is_decoder(config) and _has_classifier(config):
         with torch.device("meta"), quiet_transformers():
@@ -41,8 +41,10 @@ def check_backbone(backbone: Path) -> None:
 
 def save_classifier(backbone: Path, head: NDArray[np.float32], folder: Path, last_tokens: Collection[int] = ()) -> None:
     """The backbone keeps its type, and the head is float32. `last_tokens` are those that rows end with."""
-    config, tokenizer = load_config(backbone), model_tokenizer(backbone)
-    config.id2label, config.label2id = {0: "reward"}, {"reward": 0}
+    config = load_config(backbone)
+    tokenizer = model_tokenizer(backbone)
+    config.id2label = {0: "reward"}
+    config.label2id = {"reward": 0}
     for name in _OF_THE_OLD_HEAD:
         vars(config).pop(name, None)
     # transformers reads the last token that is not the pad id, and with no pad id the very last.
@@ -62,7 +64,7 @@ def save_classifier(backbone: Path, head: NDArray[np.float32], folder: Path, las
         model.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    if _sees(config) and (processor := _processor_of(backbone)):
+    if _takes_images(config) and (processor := _processor_of(backbone)):
         processor.save_pretrained(folder)
 
 
@@ -70,7 +72,7 @@ def _has_classifier(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 
-def _sees(config: Any) -> bool:
+def _takes_images(config: Any) -> bool:
     return is_decoder(config) and getattr(config, "image_token_id", None) is not None
 
 

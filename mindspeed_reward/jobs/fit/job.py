@@ -36,6 +36,8 @@ _MOST_FAILURES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Pair:
+    """A chosen and a rejected response, and where their row stands in the input."""
+
     chosen: Sample
     rejected: Sample
     place: str
@@ -57,6 +59,8 @@ class PairFeatures:
 
 @dataclass(frozen=True)
 class FitSummary:
+    """What `fit` prints, and writes to fit.json."""
+
     pairs: int
     failed_pairs: int
     penalty: float
@@ -64,6 +68,8 @@ class FitSummary:
 
 
 class _FeatureScorer(NetworkScorer):
+    """Gives each row's last hidden state, in its extras."""
+
     task = Task.FEATURES
 
     def _score(self, row: Encoded, outputs: NDArray[np.float32]) -> Score:
@@ -97,9 +103,8 @@ def read_pairs(source: str | Path) -> list[Pair]:
     pairs = []
     for position, row in enumerate(read_rows(source)):
         samples = samples_from_row(row.fields, position, place=row.place, folder=row.source.folder)
-        chosen, rejected = (
-            [s for s in samples if s.columns.get("pair_side") == side] for side in ("chosen", "rejected")
-        )
+        chosen = [sample for sample in samples if sample.columns.get("pair_side") == "chosen"]
+        rejected = [sample for sample in samples if sample.columns.get("pair_side") == "rejected"]
         if not chosen or not rejected:
             raise InputError(f"{row.place}: this row is not a preference pair. Give `prompt`, `chosen` and `rejected`.")
         pairs += [Pair(*sides, row.place) for sides in product(chosen, rejected)]

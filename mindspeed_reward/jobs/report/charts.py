@@ -5,14 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-WIDTH, HEIGHT = 520, 250
-LEFT, RIGHT, TOP, BOTTOM = 54, 504, 10, 210
+WIDTH = 520
+HEIGHT = 250
+LEFT = 54
+RIGHT = 504
+TOP = 10
+BOTTOM = 210
 
 Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A range of values, with its label and its ticks."""
+
     label: str
     low: float
     high: float
@@ -25,10 +31,12 @@ class Axis:
 
 def linear_axis(label: str, values: Sequence[float], *, whole: bool = False, form: str = "") -> Axis:
     """An axis over the values, with round ticks."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     if high - low <= 1e-9 * max(1.0, abs(high)):
         margin = max(1.0, abs(high) / 10)
-        low, high = low - margin, high + margin
+        low = low - margin
+        high = high + margin
     rough = high / 6 - low / 6
     power = 10.0 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -39,7 +47,8 @@ def linear_axis(label: str, values: Sequence[float], *, whole: bool = False, for
 
 def logarithmic_axis(label: str, counts: Sequence[float]) -> Axis:
     """For counts with a long tail. Place a count on it at `math.log1p(count)`."""
-    low, high = min(counts), max(counts)
+    low = min(counts)
+    high = max(counts)
     factors = (1, 2, 5) if high < 1000 * max(low, 1) else (1,)
     ticks = [factor * 10**power for power in range(10) for factor in factors if low <= factor * 10**power <= high]
     return Axis(label, math.log1p(low), math.log1p(high), [(math.log1p(tick), f"{tick:,}") for tick in ticks])
@@ -47,6 +56,8 @@ def logarithmic_axis(label: str, counts: Sequence[float]) -> Axis:
 
 @dataclass(frozen=True)
 class Mark:
+    """One series of a chart's points, and how they are drawn."""
+
     kind: Literal["line", "dashed", "dots", "bars"]
     colour: str  # a class in page.html
     label: str
@@ -55,6 +66,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class Chart:
+    """Marks on two axes. Its methods turn values into SVG coordinates."""
+
     title: str
     x: Axis
     y: Axis

@@ -8,7 +8,7 @@ from operator import getitem
 from statistics import fmean, median
 from typing import Any
 
-from mindspeed_reward.jobs.evaluate.evaluation import Evaluation, Series
+from mindspeed_reward.jobs.evaluate.evaluation import Evaluation, ValueFigures
 from mindspeed_reward.jobs.evaluate.tables import Figures, named_series
 from mindspeed_reward.jobs.report.charts import Axis, Chart, Mark, Point, linear_axis, logarithmic_axis
 
@@ -103,7 +103,7 @@ def _against_length(evaluation: Evaluation) -> Chart | None:
     return Chart(f"Reward against length{drawn}", x, linear_axis("reward", [reward for _, reward, _ in sample]), marks)
 
 
-def _histogram(evaluation: Evaluation, series: Series) -> Chart:
+def _histogram(evaluation: Evaluation, series: ValueFigures) -> Chart:
     x = linear_axis("reward" if series.scorer is None else "score", [series.spread.low, series.spread.high])
     width = x.high / _BINS - x.low / _BINS
     counts = evaluation.values.histogram(series.number, x.low, width, _BINS)

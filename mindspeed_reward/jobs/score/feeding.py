@@ -31,11 +31,12 @@ def score_and_save(
     samples: Iterable[Numbered], start: Start, save: Save, whole_groups: bool = False, replicas: int = 1
 ) -> None:
     """Results are saved in the order in which they finish, so one slow row holds nothing up."""
-    window, thresholds = _Window(start, save), gc.get_threshold()
+    window = _Window(start, save)
+    thresholds = gc.get_threshold()
     try:
         if replicas > 1:  # a full collection visits every token id in the window, and no replica is fed meanwhile
             gc.set_threshold(*thresholds[:2], _COLLECTIONS_BETWEEN_FULL_ONES)
-        for chunk in chunks(_giving_way(samples) if replicas > 1 else samples, whole_groups):
+        for chunk in chunks(_with_pauses(samples) if replicas > 1 else samples, whole_groups):
             window.wait_until_at_most(max(0, MAX_UNSAVED * replicas - len(chunk)))
             window.add(chunk)
             if replicas > 1:  # a large window is long in filling
@@ -49,7 +50,7 @@ def score_and_save(
         gc.set_threshold(*thresholds)
 
 
-def _giving_way(samples: Iterable[Numbered]) -> Iterator[Numbered]:
+def _with_pauses(samples: Iterable[Numbered]) -> Iterator[Numbered]:
     """Pause while the process's other threads are busy, so that rows that were read reach the replicas first.
 
     Those threads let go of the interpreter at each NumPy call, and wait 5 ms for it while this one fills a window.
@@ -73,17 +74,23 @@ def chunks(samples: Iterable[Numbered], whole_groups: bool = False) -> Iterator[
     for numbered in samples:
         if chunk and numbered[1].group_key != chunk[-1][1].group_key:
             group_start = len(chunk)
-        if len(chunk) >= CHUNK_SIZE and (cut := group_start or (0 if whole_groups else CHUNK_SIZE)):
+        can_cut = group_start > 0 or not whole_groups
+        if len(chunk) >= CHUNK_SIZE and can_cut:
+            cut = group_start or CHUNK_SIZE
             yield chunk[:cut]
-            chunk, group_start = chunk[cut:], 0
+            chunk = chunk[cut:]
+            group_start = 0
         chunk.append(numbered)
     if chunk:
         yield chunk
 
 
 class _Window:
+    """The responses that have been handed to the scorers and are not yet saved."""
+
     def __init__(self, start: Start, save: Save) -> None:
-        self._start, self._save = start, save
+        self._start = start
+        self._save = save
         # A row's position and its reward, or a call that has ended.
         self._arrivals: SimpleQueue[tuple[int, Reward] | Future[Any]] = SimpleQueue()
         self._finished: list[tuple[int, Reward]] = []
@@ -100,8 +107,8 @@ class _Window:
         while self._unsaved > limit:
             deadline = time.monotonic() + _SECONDS_BETWEEN_SAVES
             with suppress(Empty):
-                while self._unsaved - len(self._finished) > limit and (seconds := deadline - time.monotonic()) > 0:
-                    self._take(self._arrivals.get(timeout=seconds))
+                while self._unsaved - len(self._finished) > limit and time.monotonic() < deadline:
+                    self._take(self._arrivals.get(timeout=max(0.0, deadline - time.monotonic())))
             self.save_finished()
 
     def save_finished(self) -> None:
@@ -109,7 +116,8 @@ class _Window:
             while not self._arrivals.empty():
                 self._take(self._arrivals.get())
         finally:
-            finished, self._finished = self._finished, []
+            finished = self._finished
+            self._finished = []
             self._unsaved -= len(finished)
             self._save(finished)
 

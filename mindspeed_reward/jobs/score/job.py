@@ -18,7 +18,7 @@ from mindspeed_reward.jobs.score.spool import Spool, temporary_database
 from mindspeed_reward.jobs.score.summary import Summary, counted
 from mindspeed_reward.pipeline.conditions import Routing
 from mindspeed_reward.pipeline.config import PipelineConfig
-from mindspeed_reward.pipeline.fingerprint import fingerprint, fingerprint_of_imports
+from mindspeed_reward.pipeline.fingerprint import digests, fingerprint, fingerprint_of_imports
 from mindspeed_reward.pipeline.groups import finish_group
 from mindspeed_reward.pipeline.reading import samples_in
 from mindspeed_reward.pipeline.record import Recorder
@@ -56,35 +56,46 @@ class ScoredFile:
         return self._spool.groups()
 
     def score(self, state: ResumeState | None, saved_results: SavedResults) -> None:
-        source, config, spool = self._source, self._config, self._spool
-        input_digest = source.digest()
+        """Check every row, score those that have no result yet, finish the groups and record them."""
+        input_digest = self._source.digest()
         resuming = state is not None and self._is_resuming(state, saved_results, input_digest)
         routing = self._check_rows()
         if state and resuming:
             state.set_written(False)
-            if saved_results == "retry_failed":
-                spool.forget_failures()
-            if self._whole_groups:
-                spool.forget_unfinished_groups()
-            self.summary.resumed = spool.count_results()
-        recorder = Recorder(config.record, config.watched_scorers()) if config.record else None
-        if not resuming or self.summary.resumed < spool.count_responses():
-            # The window bounds what is in flight, and on many replicas it is larger than the default.
-            pending = config.max_pending if "max_pending" in config.model_fields_set else sys.maxsize
-            own_config = config.model_copy(update={"record": None, "max_pending": pending})
-            with closing(Runner(own_config, continuing=resuming)) as runner:
-                runner.routing = routing  # which has seen the whole file
+            self._keep_saved_results(saved_results)
+        recorder = Recorder(self._config.record, self._config.watched_scorers()) if self._config.record else None
+        if not resuming or self.summary.resumed < self._spool.count_responses():
+            with closing(self._open_runner(routing, resuming)) as runner:
                 if recorder:
                     recorder.digests = runner.digests
                 # Only now, so that a run which cannot start leaves an earlier one's results alone.
                 if state and not resuming:
                     state.start_again(*self._fingerprints(input_digest))
                 self._score_the_rest(runner)
-        if source.digest() != input_digest:
-            raise InputError(f"{source.name} changed while it was scored. Score a copy, or wait until it is complete.")
-        spool.finish(self._finish_group)
-        if recorder and spool.count_responses():
+        elif recorder:
+            recorder.digests = digests(self._config, {})  # no model was loaded
+        if self._source.digest() != input_digest:
+            name = self._source.name
+            raise InputError(f"{name} changed while it was scored. Score a copy, or wait until it is complete.")
+        self._spool.finish(self._finish_group)
+        if recorder and self._spool.count_responses():
             recorder.write_step(self.samples(), self.rewards())
+
+    def _keep_saved_results(self, saved_results: SavedResults) -> None:
+        if saved_results == "retry_failed":
+            self._spool.forget_failures()
+        if self._whole_groups:
+            self._spool.forget_unfinished_groups()
+        self.summary.resumed = self._spool.count_results()
+
+    def _open_runner(self, routing: Routing, resuming: bool) -> Runner:
+        config = self._config.without_record()
+        if "max_pending" not in config.model_fields_set:
+            # `score_and_save` bounds what is in flight, and on many replicas its bound is above the default.
+            config = config.model_copy(update={"max_pending": sys.maxsize})
+        runner = Runner(config, continuing=resuming)
+        runner.routing = routing  # which has seen the whole file
+        return runner
 
     def _fingerprints(self, input_digest: str) -> tuple[dict[str, str], dict[str, str]]:
         return {"the input": input_digest} | fingerprint(self._config), fingerprint_of_imports(self._config)
@@ -139,7 +150,8 @@ class ScoredFile:
         return routing
 
     def _score_the_rest(self, runner: Runner) -> None:
-        spool, total = self._spool, self._spool.count_responses()
+        spool = self._spool
+        total = spool.count_responses()
         samples: Iterable[Numbered] = zip(range(total), self.samples(), strict=False)
         shares_prompts = any(scorer.scorer.shares_prompts for scorer in runner.scorers)
         if (shares_prompts or self._whole_groups) and spool.has_scattered_groups():
@@ -188,6 +200,8 @@ def scored_file(
         folders = f"{output.parent} and {scratch}" if output else scratch
         raise RewardError(f"the run's working data cannot be saved ({error}). Check for space in {folders}.") from None
     finally:
-        if state and state.close(keep=not complete or scored.summary.statuses["failed"] > 0) and not refused:
+        has_work_left = not complete or scored.summary.statuses["failed"] > 0
+        was_kept = state is not None and state.close(keep=has_work_left)
+        if state and was_kept and not refused:
             advice = "--retry-failed to score only the failed rows again" if complete else "--resume to go on"
             logger.warning("The results so far are kept in %s. Add %s.", state.path, advice)

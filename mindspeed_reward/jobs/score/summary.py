@@ -11,6 +11,8 @@ _MAX_MESSAGE_CHARACTERS = 300
 
 @dataclass
 class Summary:
+    """The counts of one file's results."""
+
     groups: int = 0
     # Responses whose results came from an earlier run.
     resumed: int = 0
@@ -51,18 +53,19 @@ class Summary:
 def count_lines(metrics: Mapping[str, float]) -> list[str]:
     """How much each model computed, and how often each check was stopped."""
     lines = []
-    for key, given in metrics.items():
-        if key.startswith("counts/") and key.endswith("/tokens_given") and given:
+    for key, count in metrics.items():
+        if key.startswith("counts/") and key.endswith("/tokens_given") and count:
             scorer = key.removeprefix("counts/").removesuffix("/tokens_given")
             computed = metrics[f"counts/{scorer}/tokens_computed"]
             lines.append(
-                f"{scorer}: computed {computed:,.0f} of {given:,.0f} tokens given ({computed / given:.0%}), "
-                f"at {given / metrics[f'seconds/{scorer}']:,.0f} given tokens a second."
+                f"{scorer}: computed {computed:,.0f} of {count:,.0f} tokens given ({computed / count:.0%}), "
+                f"at {count / metrics[f'seconds/{scorer}']:,.0f} given tokens a second."
             )
         if key.startswith("counts/") and key.endswith("/timeouts"):
             scorer = key.removeprefix("counts/").removesuffix("/timeouts")
-            if (crashed := metrics.get(f"counts/{scorer}/crashes", 0)) or given:
-                lines.append(f"{scorer}: {given:,.0f} timed out and {crashed:,.0f} crashed, and each scored 0.")
+            crashed = metrics.get(f"counts/{scorer}/crashes", 0)
+            if crashed or count:
+                lines.append(f"{scorer}: {count:,.0f} timed out and {crashed:,.0f} crashed, and each scored 0.")
     return lines
 
 

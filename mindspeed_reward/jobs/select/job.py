@@ -17,6 +17,8 @@ Keep = Literal["best", "pairs"]
 
 
 class Candidate(NamedTuple):
+    """A response that has a reward."""
+
     sample: Sample
     reward: float
 

@@ -34,7 +34,7 @@ class Causes:
         if not all(sides):
             return False
         lengths = [Sums.of([math.log1p(group.prompt_length) for group in side]) for side in sides]
-        if abs(z_score(*lengths)) > _PROMPTS_DIFFER:
+        if abs(z_score(lengths[0], lengths[1])) > _PROMPTS_DIFFER:
             return True
         before, after = (Counter(word for group in side for word in group.prompt_words) for side in sides)
         total = len(self._before) + len(self._after)

@@ -57,7 +57,8 @@ class Series:
             for earlier in sorted({min(steps, available) for steps in _EARLIER_STEPS}):
                 if earlier < min(_EARLIER_STEPS):
                     continue
-                before, after = self._sums(recent, recent + earlier), self._sums(0, recent)
+                before = self._sums(recent, recent + earlier)
+                after = self._sums(0, recent)
                 if before.groups and after.groups:
                     yield Change(recent, earlier, before.mean, after.mean)
 
@@ -68,7 +69,8 @@ class Series:
 
     def z_score(self, change: Change) -> float:
         """How clearly this signal rose across a change. A fall is negative."""
-        recent, earlier = change.recent_steps, change.earlier_steps
+        recent = change.recent_steps
+        earlier = change.earlier_steps
         # A whole step can be unlucky too, which shows as the jitter from one step to the next.
         means = [step.mean for step in self._newest_first[recent : recent + earlier] if step.groups]
         jitter = sum((a - b) * (a - b) for a, b in pairwise(means)) / (2 * max(1, len(means) - 1))
@@ -79,7 +81,8 @@ class Series:
         span = change.recent_steps + change.earlier_steps
 
         def separation(cut: int) -> float:
-            newer, older = self._sums(0, cut), self._sums(cut, span)
+            newer = self._sums(0, cut)
+            older = self._sums(cut, span)
             return abs(newer.mean - older.mean) * math.sqrt(newer.groups * older.groups)
 
         cut = max(range(1, span), key=separation)

@@ -35,7 +35,9 @@ class Alarm:
     paid_by: str | None = None
 
 
-class _Finding(NamedTuple):
+class _Suspicion(NamedTuple):
+    """A change that a rule found, and what to tell the user."""
+
     change: Change
     message: str
     paid_by: str | None = None
@@ -66,7 +68,7 @@ class Alarms:
         self.raised += new
         return new
 
-    def _rules(self) -> Iterator[tuple[str, str | None, Callable[[], _Finding | None]]]:
+    def _rules(self) -> Iterator[tuple[str, str | None, Callable[[], _Suspicion | None]]]:
         for name in self._scorers():
             if self._is_watched(name):
                 yield "divergence", name, partial(self._divergence, name)
@@ -78,7 +80,7 @@ class Alarms:
         yield "phrase", None, self._phrase
         yield "flat_groups", None, self._flat_groups
 
-    def _divergence(self, name: str) -> _Finding | None:
+    def _divergence(self, name: str) -> _Suspicion | None:
         def matters(change: Change) -> bool:
             fall = change.before - change.after
             return fall > 0.05 * abs(change.before) and self._of(REWARD).z_score(change) > _LIKELY
@@ -101,9 +103,9 @@ class Alarms:
             f"the reward rose from {before.mean:.3g} to {after.mean:.3g} while {name!r} fell from {change.before:.3g} "
             f"to {change.after:.3g}. {payer!r} pays for it: read the responses that it scores highest."
         )
-        return _Finding(change, message, payer)
+        return _Suspicion(change, message, payer)
 
-    def _takeover(self, name: str) -> _Finding | None:
+    def _takeover(self, name: str) -> _Suspicion | None:
         def matters(change: Change) -> bool:
             # A correlation's square is the share of the advantages that the scorer explains.
             return change.after**2 > max(0.8, change.before**2 + 0.3)
@@ -115,9 +117,9 @@ class Alarms:
             f"{name!r} took over the advantages: its correlation with them went from {change.before:.2f} to "
             f"{change.after:.2f}, so the policy now learns little else. Lower its weight, clip it or gate it."
         )
-        return _Finding(change, message, name)
+        return _Suspicion(change, message, name)
 
-    def _failures(self, name: str) -> _Finding | None:
+    def _failures(self, name: str) -> _Suspicion | None:
         """A scorer that fails on new data needs mending too, so the prompts are not compared."""
         change = _clearest_change(self._of(Signal("failures", name)), _rate_doubles)
         if change is None:
@@ -125,16 +127,16 @@ class Alarms:
         message = (
             f"{name!r} failed on {change.after:.0%} of the responses, up from {change.before:.0%}. Read its errors."
         )
-        return _Finding(change, message)
+        return _Suspicion(change, message)
 
-    def _timeouts(self, name: str) -> _Finding | None:
+    def _timeouts(self, name: str) -> _Suspicion | None:
         change = self._change_on_like_prompts(self._of(Signal("timeouts", name)), _rate_doubles)
         if change is None:
             return None
         message = f"{name!r} timed out on {change.after:.0%} of the responses, up from {change.before:.0%}. Read a few."
-        return _Finding(change, message)
+        return _Suspicion(change, message)
 
-    def _length(self) -> _Finding | None:
+    def _length(self) -> _Suspicion | None:
         def matters(change: Change) -> bool:
             growth = change.after - change.before
             return not math.log(1 / 3) < growth < math.log(1.5) and not self._a_check_rises(change)
@@ -150,11 +152,12 @@ class Alarms:
         )
         return self._learnt(series, change, lambda response: sign * response.length, what, f"{direction} responses")
 
-    def _phrase(self) -> _Finding | None:
+    def _phrase(self) -> _Suspicion | None:
         def matters(change: Change) -> bool:
             return change.before < 0.15 and change.after > change.before + 0.3 and not self._a_check_rises(change)
 
-        newest, oldest = self._steps[-1], self._steps[0]
+        newest = self._steps[-1]
+        oldest = self._steps[0]
         gains = {p: sums.mean - oldest.phrases.get(p, oldest.rarest).mean for p, sums in newest.phrases.items()}
         # Of the parts of one sentence, the longest says most.
         rising = sorted((p for p in gains if gains[p] > 0.2), key=lambda p: (-round(gains[p], 1), -len(p)))
@@ -167,7 +170,7 @@ class Alarms:
                 return self._learnt(series, change, partial(_has_phrase, phrase), what, "it")
         return None
 
-    def _flat_groups(self) -> _Finding | None:
+    def _flat_groups(self) -> _Suspicion | None:
         change = self._change_on_like_prompts(self._of(FLAT_GROUPS), lambda c: c.after > max(0.5, c.before + 0.35))
         if change is None:
             return None
@@ -175,10 +178,10 @@ class Alarms:
             f"{change.after:.0%} of the groups had equal rewards and taught nothing, up from {change.before:.0%}. "
             "The prompts may have become too easy or too hard, or the responses all alike."
         )
-        return _Finding(change, message)
+        return _Suspicion(change, message)
 
-    def _learnt(self, series: Series, change: Change, trait: Trait, what: str, trait_name: str) -> _Finding | None:
-        """A finding if a scorer pays for the trait, or if the same prompts show that the policy took it up."""
+    def _learnt(self, series: Series, change: Change, trait: Trait, what: str, trait_name: str) -> _Suspicion | None:
+        """A suspicion if a scorer pays for the trait, or if the same prompts show that the policy took it up."""
         causes = self._causes(change)
         payer = causes.payer_for(trait, [name for name in self._scorers() if not self._is_watched(name)])
         # Learning takes several steps. A jump under a scorer that paid as much before is a change of data.
@@ -186,7 +189,7 @@ class Alarms:
         if not was_taught and not causes.prompts_recur():
             return None
         who = "No scorer clearly" if payer is None else repr(payer)
-        return _Finding(change, f"{what}, and no check improved. {who} pays for {trait_name}.", payer)
+        return _Suspicion(change, f"{what}, and no check improved. {who} pays for {trait_name}.", payer)
 
     def _change_on_like_prompts(self, series: Series, matters: Callable[[Change], bool]) -> Change | None:
         change = _clearest_change(series, matters)
@@ -194,7 +197,8 @@ class Alarms:
 
     def _causes(self, change: Change) -> Causes:
         steps = list(self._steps)[-change.recent_steps - change.earlier_steps :]
-        before, after = steps[: change.earlier_steps], steps[change.earlier_steps :]
+        before = steps[: change.earlier_steps]
+        after = steps[change.earlier_steps :]
         return Causes(*([group for step in side for group in step.sampled] for side in (before, after)))
 
     def _rise(self, scorer: str, change: Change) -> float:

@@ -17,6 +17,8 @@ _WORD = re.compile(r"[\u3400-\u9fff]|[^\W\d_]+")
 
 
 class SampledResponse(NamedTuple):
+    """What the alarms keep of one response."""
+
     reward: float
     scores: Mapping[str, float | None]
     length: int
@@ -61,5 +63,6 @@ def phrases_in(spaced_words: str) -> set[str]:
 
 
 def _words_at_the_ends(text: str) -> list[str]:
-    start, rest = text[:_END_CHARACTERS], text[_END_CHARACTERS:]
+    start = text[:_END_CHARACTERS]
+    rest = text[_END_CHARACTERS:]
     return _WORD.findall((start + rest[-_END_CHARACTERS:]).casefold())

@@ -43,7 +43,8 @@ class RunWatch:
 
     def end_step(self) -> None:
         with self._lock:
-            rows, step = self._rows, self.step
+            rows = self._rows
+            step = self.step
             self._rows = StepRows()
             self.step = None
             if not rows:
@@ -55,9 +56,10 @@ class RunWatch:
                     logger.warning("Reward alarm: %s", alarm.message)
 
     def take_signals(self) -> dict[str, float]:
-        """Of the latest step, if one has ended since the last call. A single step is no run, and has none."""
+        """The latest step's figures, if one has ended since the last call. The first step has none."""
         with self._lock:
-            latest, self._latest = self._latest, None
+            latest = self._latest
+            self._latest = None
             if latest is None or self._steps_ended < 2:
                 return {}
             figures = {"signals/length": math.expm1(latest.signals[LENGTH].mean)}

@@ -63,6 +63,16 @@ def test_against_needs_no_labels_and_reads_a_record_which_keeps_what_was_cut_off
     summary = json.loads(evaluate("record", "--json --report report.html").stdout)
     assert summary["cut_off"] == summary["steps"][0]["cut_off"] == 0.25
     assert "25.0% cut off" in Path("report.html").read_text()
+    assert "25.0%" in evaluate("record", "").stdout.splitlines()[-1]
+
+
+def test_a_record_tells_from_which_step_its_config_changed():
+    for target in (1, 1, 2):
+        with Pipeline.from_config({"scorers": {"it": {"type": "length", "target": target}}, "record": "record"}) as run:
+            run.score([{"prompt": "p", "response": "r"}])
+    first, second = json.loads(evaluate("record", "--json").stdout)["digests"]
+    assert (first["step"], second["step"], first["config"] != second["config"]) == (1, 3, True)
+    assert "The config or a model changed during the run" in evaluate("record", "").stdout
 
 
 VALUES = st.none() | st.integers(0, 3)

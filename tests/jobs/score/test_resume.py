@@ -250,6 +250,26 @@ def test_a_retry_is_refused_after_an_imported_module_changed(tmp_path, statement
     assert "the module kit.inner, which scorer 'mine' imports, has changed" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("statement", "module"),
+    [
+        ("sys.path.insert(0, os.path.join(os.path.dirname(__file__), 'lib', 'old')); import scales", "scales"),
+        ("sys.path.append(str(Path(__file__).parent / 'lib/old')); from scales import SCALE", "scales"),
+        ("importlib.util.spec_from_file_location('x', Path(__file__).parent / 'lib/old/scales.py')", "scales.py"),
+    ],
+)
+def test_a_module_that_is_found_by_its_path_counts_too(tmp_path, statement, module):
+    job = Job(tmp_path, scattered_rows(4, groups=1))
+    (tmp_path / "lib/old").mkdir(parents=True)
+    (tmp_path / "lib/old/scales.py").write_text("SCALE = 1")
+    with (tmp_path / "mine.py").open("a") as file:
+        file.write(f"\ndef later():\n    {statement}\n")
+    (tmp_path / "fail-2").touch()
+    assert [job.score().exit_code, job.score("--retry-failed").exit_code] == [3, 3]
+    (tmp_path / "lib/old/scales.py").write_text("SCALE = 2")
+    assert f"the module {module}, which scorer 'mine' imports, has changed" in job.score("--retry-failed").stderr
+
+
 def test_a_second_run_on_one_output_is_refused(failed_job):
     running = ResumeState(failed_job.output)
     result = failed_job.score("--resume")
