@@ -14,7 +14,6 @@ from mindspeed_reward.scorers.neural.shared_engines import sharing_engines
 from mindspeed_reward.tokens.policy import Policy
 
 
-@sharing_engines()
 def open_scorers(
     config: PipelineConfig,
     prebuilt: Mapping[str, Scorer],
@@ -29,17 +28,18 @@ def open_scorers(
     opened = {}
     for scorer in prebuilt.values():
         resources.callback(_close, scorer, loop)
-    for name in sorted(config.scorers, key=lambda name: classes[name].loads_slowly):
-        if name in prebuilt:
-            scorer = prebuilt[name]
-        else:
-            scorer = _build(name, classes[name], config)
-            resources.callback(_close, scorer, loop)
-        if policy is not None:
-            with _naming(name):
-                scorer.check_policy(policy)
-        opened[name] = ConfiguredScorer(config, name, scorer, adapters.get(name), continuing)
-        resources.callback(opened[name].calls.close)
+    with sharing_engines(asleep=config.sleep_between_steps):
+        for name in sorted(config.scorers, key=lambda name: classes[name].loads_slowly):
+            if name in prebuilt:
+                scorer = prebuilt[name]
+            else:
+                scorer = _build(name, classes[name], config)
+                resources.callback(_close, scorer, loop)
+            if policy is not None:
+                with _naming(name):
+                    scorer.check_policy(policy)
+            opened[name] = ConfiguredScorer(config, name, scorer, adapters.get(name), continuing)
+            resources.callback(opened[name].calls.close)
     scorers = [opened[name] for name in config.scorers]
     readers = {scorer.name for scorer in scorers if scorer.scorer.reads_scores}
     # A reader of scores waits for every scorer that is not one itself, and is not gated by one.

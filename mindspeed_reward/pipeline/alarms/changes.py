@@ -10,8 +10,6 @@ _EARLIER_STEPS = (4, 8, 16, 32)
 STEPS_KEPT = max(_RECENT_STEPS) + max(_EARLIER_STEPS)
 # With fewer groups, a spread cannot be estimated, and two odd responses would look like a change.
 _LEAST_GROUPS = 8
-# A change is sudden if more than this share of it came in one step.
-_SUDDEN_SHARE = 0.6
 
 
 class Sums(NamedTuple):
@@ -76,8 +74,11 @@ class Series:
         jitter = sum((a - b) * (a - b) for a, b in pairwise(means)) / (2 * max(1, len(means) - 1))
         return z_score(*self.sides(change), least_variance=jitter * (1 / recent + 1 / earlier))
 
-    def is_sudden(self, change: Change) -> bool:
-        """Whether most of a change came from one step to the next, at the step that best divides its two levels."""
+    def drift(self, change: Change) -> float:
+        """How clearly the signal also moves in a change's direction before and after its largest jump, as a z score.
+
+        A change of data is one jump between two levels. Learning goes on from step to step.
+        """
         span = change.recent_steps + change.earlier_steps
 
         def separation(cut: int) -> float:
@@ -86,8 +87,17 @@ class Series:
             return abs(newer.mean - older.mean) * math.sqrt(newer.groups * older.groups)
 
         cut = max(range(1, span), key=separation)
-        jump = self._newest_first[cut - 1].mean - self._newest_first[cut].mean
-        return jump / (change.after - change.before) > _SUDDEN_SHARE
+        # One slope is fitted to both sides, each around its own mean.
+        covariance = 0.0
+        variance = 0.0
+        for start, end in ((0, cut), (cut, span)):
+            side = self._sums(start, end)
+            steps = list(enumerate(self._newest_first[start:end]))
+            mean_age = sum(age * step.groups for age, step in steps) / max(1, side.groups)
+            covariance += sum((mean_age - age) * step.total for age, step in steps)
+            variance += side.variance * sum((mean_age - age) ** 2 * step.groups for age, step in steps)
+        direction = math.copysign(1.0, change.after - change.before)
+        return direction * covariance / math.sqrt(max(variance, 1e-12))
 
     def _sums(self, start: int, end: int) -> Sums:
         groups, total, squares = (column[end] - column[start] for column in self._running_sums)

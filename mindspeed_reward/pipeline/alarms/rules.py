@@ -16,6 +16,7 @@ KINDS = ("divergence", "takeover", "length", "phrase", "failures", "timeouts", "
 
 # In standard deviations. A run makes thousands of comparisons, so an alarm needs far more than the usual two.
 _CLEAR = 4.3
+_DRIFTS = 3.0
 _LIKELY = 2.0
 _PHRASES_TRIED = 10
 
@@ -184,8 +185,8 @@ class Alarms:
         """A suspicion if a scorer pays for the trait, or if the same prompts show that the policy took it up."""
         causes = self._causes(change)
         payer = causes.payer_for(trait, [name for name in self._scorers() if not self._is_watched(name)])
-        # Learning takes several steps. A jump under a scorer that paid as much before is a change of data.
-        was_taught = payer is not None and (not series.is_sudden(change) or causes.pays_more_for(trait, payer))
+        # Learning goes on over several steps. A lone jump under a scorer that paid as much before is a change of data.
+        was_taught = payer is not None and (series.drift(change) > _DRIFTS or causes.pays_more_for(trait, payer))
         if not was_taught and not causes.prompts_recur():
             return None
         who = "No scorer clearly" if payer is None else repr(payer)
