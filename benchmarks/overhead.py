@@ -13,9 +13,11 @@ import time
 from pathlib import Path
 
 from mindspeed_reward import Pipeline
+from mindspeed_reward.scorers.answers.finding import find_answer
 from mindspeed_reward.scorers.format.rules import has_box
-from mindspeed_reward.scorers.math.checking import Verdict, judge, load_checker
-from mindspeed_reward.scorers.math.gold import gold_answers
+from mindspeed_reward.scorers.math.arithmetic import PreciseArithmetic
+from mindspeed_reward.scorers.math.checking import Comparison
+from mindspeed_reward.scorers.math.reading import IN_NUMBERS
 
 CONFIG = {"scorers": {"correct": {"type": "math"}, "layout": {"type": "format", "style": "boxed"}}}
 
@@ -27,11 +29,12 @@ def main() -> None:
     options = parser.parse_args()
     rows = [json.loads(line) for line in (options.data / "gsm8k.jsonl").read_text(encoding="utf-8").splitlines()]
 
-    compare = load_checker()
+    arithmetic = PreciseArithmetic()
 
     def check(row: dict[str, str]) -> float:
-        _, verdict = judge(row["response"], gold_answers(row["answer"]), False, lambda: row["prompt"])
-        return (verdict if isinstance(verdict, Verdict) else compare(verdict)).right + has_box(row["response"])
+        answer = find_answer(row["response"], IN_NUMBERS)
+        is_right = Comparison(answer, [row["answer"]], row["prompt"]).verdict(arithmetic).value if answer.texts else 0
+        return is_right + has_box(row["response"])
 
     with Pipeline.from_config(CONFIG) as rewards:
         contenders = {

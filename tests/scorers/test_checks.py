@@ -7,8 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mindspeed_reward import Pipeline
-from mindspeed_reward.scorers.math.checking import judge
-from mindspeed_reward.scorers.math.gold import gold_answers
 from tests.scorers.scoring import read_rows
 
 RECIPES = Path(__file__).resolve().parents[2] / "configs" / "recipes"
@@ -67,7 +65,7 @@ texts = st.lists(st.sampled_from(PIECES), max_size=20).map("".join)
 
 @pytest.fixture(scope="module")
 def rewards():
-    scorers = {kind: {"type": kind} for kind in ("choice", "instructions", "json", "tool_calls")}
+    scorers = {kind: {"type": kind} for kind in ("math", "choice", "instructions", "json", "tool_calls")}
     with Pipeline({"scorers": {**scorers, "qa": {"type": "qa", "metric": "contains"}}}) as opened:
         yield opened
 
@@ -92,8 +90,6 @@ def test_its_recipe_runs_as_it_is(name, expected):
 @given(texts)
 def test_no_response_fails_a_row(rewards, response):
     assert rewards.score([{**COLUMNS, "response": response}])[0].errors == {}
-    for gold in (1, "east", "A", "4:30"):
-        assert getattr(judge(response, gold_answers(gold), False, str)[1], "error", None) is None
 
 
 @pytest.mark.timeout(300)  # A search that took quadratic time would need hours.

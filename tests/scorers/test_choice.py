@@ -117,7 +117,7 @@ def test_forms_of_the_gold_answer(rewards, answer, options):
 @pytest.mark.parametrize(
     ("answer", "options"),
     [
-        *((gold, OPTIONS) for gold in (None, "", "E", 4, -1, True, "AB", "Pluto")),
+        *((gold, OPTIONS) for gold in (None, "", "E", 4, -1, True, "AE", "ABA", ["A", "A"], "Pluto")),
         ("1", ["1", "2"]),
         ("A", "Mars, Venus"),
     ],

@@ -1,17 +1,12 @@
-"""Any response gives an answer, a program or nothing, and any column gives tests or a clear error."""
-
-import contextlib
+"""Any response gives a program or nothing, and any column gives tests or a clear error."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from math_verify import parse, verify
 
 from mindspeed_reward.scorers.code.blocks import find_program
 from mindspeed_reward.scorers.code.cases import read_tests
 from mindspeed_reward.scorers.format import rules as format_rules
-from mindspeed_reward.scorers.math.answers import LONGEST_ANSWER, find_answer, plain_number
-from mindspeed_reward.scorers.math.gold import gold_answers
 
 PIECES = [
     *("\\boxed{", "\\boxed ", "\\boxed{}", "{", "}", "\\", "$", "$$", "\\[", "####", "Answer:", "answer is", "A:"),
@@ -28,35 +23,6 @@ values = st.recursive(
 )
 
 
-@given(responses, st.booleans())
-def test_any_response_gives_an_answer_or_none(response, require_box):
-    answer = find_answer(response, require_box)
-    assert answer is None or 0 < len(answer.text) <= LONGEST_ANSWER
-    assert answer is None or answer.source == "box" or not require_box
-
-
-@given(
-    responses, st.recursive(st.sampled_from(["1", "x", r"\{"]), lambda inner: inner.map(r"\sqrt{{{}}}".format)), prose
-)
-def test_the_last_box_is_found_whatever_precedes_it(before, content, after):
-    response = f"{before.replace('<answer>', '').replace('<think>', '')} Therefore \\boxed{{{content}}}{after}"
-    assert find_answer(response).text == content
-
-
-numbers = st.builds(
-    lambda whole, style, decimals: style.format(whole) + decimals,
-    st.sampled_from([0, 7, -7, 1000, 1234567]),
-    st.sampled_from(["{}", "{:,}", "{:03}"]),
-    st.sampled_from(["", ".0", ".5", ".50", ".00001"]),
-)
-
-
-@given(numbers, numbers)
-def test_plain_numbers_compare_as_they_do_in_math_verify(first, second):
-    readings = [parse(number, parsing_timeout=None) for number in (first, second)]
-    assert (plain_number(first) == plain_number(second)) == verify(*readings, timeout_seconds=None)
-
-
 @given(responses, st.none() | prose)
 def test_any_response_gives_a_program_from_its_own_text(response, tests):
     assert all(line.strip() in response for line in find_program(response, tests).split("\n"))
@@ -69,8 +35,6 @@ def test_a_fenced_program_comes_back_unchanged(before, code, after):
 
 @given(values, responses)
 def test_any_column_is_read_or_refused(column, output):
-    with contextlib.suppress(ValueError):
-        assert all(gold_answers(column))
     try:
         tests = read_tests(column, {})
     except ValueError:
@@ -82,8 +46,6 @@ def test_any_column_is_read_or_refused(column, output):
 def test_long_repetitive_responses_are_read_in_bounded_time():
     for piece in [*PIECES, "\\boxed{1}", "<think></think>", "</think> ", "Answer: $", "```\n"]:
         response = piece * (300_000 // len(piece))
-        answer = find_answer(response)
-        assert answer is None or len(answer.text) <= LONGEST_ANSWER
         assert len(find_program(response, None)) <= len(response)
         assert not format_rules.is_think_then_answer(response)
 

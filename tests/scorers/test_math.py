@@ -204,9 +204,9 @@ def test_threads_and_event_loops_get_the_same_results(rewards):
 def test_an_endless_answer_is_wrong_and_its_process_is_replaced():
     others = our_processes()
     with pipeline("math", timeout=1, workers=1) as rewards:
-        assert score_one(rewards, r"\boxed{1+1}", answer=2).reward == 1
+        assert score_one(rewards, r"\boxed{\sqrt4}", answer=2).reward == 1
         first = our_processes() - others
-        rows = [{"prompt": "p", "response": response, "answer": 2} for response in (TOWER, r"\boxed{4/2}")]
+        rows = [{"prompt": "p", "response": response, "answer": 2} for response in (TOWER, r"\boxed{\sqrt[3]8}")]
         endless, queued = rewards.score(rows)
         assert first and not first & our_processes()
         metrics = rewards.metrics()

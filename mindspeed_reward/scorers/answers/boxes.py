@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from mindspeed_reward.scorers.answers.hedges import side_by_side
+from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE, side_by_side
 
-# No real answer is longer, and a parser's time grows fast with length.
-LONGEST_ANSWER = 2000
+# No real answer is longer.
+LONGEST_ANSWER = 10_000
 MOST_CANDIDATES = 16
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s{0,8}")
@@ -19,12 +19,15 @@ class Boxes(NamedTuple):
     contents: list[str]
     start: int
     end: int
+    # Whether a word such as "or" stands between them.
+    has_alternatives: bool = False
 
 
 def last_boxes(text: str) -> Boxes | None:
     """The last box, with any that are offered beside it: `\\boxed{1} or \\boxed{2}` is not the answer 2."""
     contents: list[str] = []
     start = last_end = 0
+    has_alternatives = False
     for box in reversed(list(_BOX.finditer(text))[-MOST_CANDIDATES:]):
         content, end = _content(text, box.end())
         if contents and not (content and end <= start and side_by_side(text[end:start])):
@@ -32,10 +35,11 @@ def last_boxes(text: str) -> Boxes | None:
         if content is None:
             return Boxes([], box.start(), len(text))
         if content:  # An empty box echoes the prompt's instruction.
+            has_alternatives |= bool(contents and ALTERNATIVE.search(text, end, start))
             start, last_end = box.start(), last_end or end
             if content not in contents:
                 contents.insert(0, content)
-    return Boxes(contents, start, last_end) if contents else None
+    return Boxes(contents, start, last_end, has_alternatives) if contents else None
 
 
 def closing_brace(text: str, opening: int) -> int | None:

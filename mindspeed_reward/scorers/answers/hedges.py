@@ -24,7 +24,7 @@ DENIES_LAST = re.compile(
     re.IGNORECASE,
 )
 
-_CORRECTION = re.compile(
+CORRECTION = re.compile(
     r"\b(?:wrong|mistake|slip|error|wait|actually|really|rather|instead|recheck\w*|correct(?:ing|ion|ed))\b|错|更正|不对",
     re.IGNORECASE,
 )
@@ -35,6 +35,6 @@ _NEAR = 60
 
 def side_by_side(between: str) -> bool:
     """Whether the text between two answers offers them both, so that the later one does not replace the earlier."""
-    if len(between) > _NEAR or _CORRECTION.search(between) or _ANOTHER_SUBJECT.search(between):
+    if len(between) > _NEAR or CORRECTION.search(between) or _ANOTHER_SUBJECT.search(between):
         return False
     return bool(_JOINED.fullmatch(between) or ALTERNATIVE.search(between))

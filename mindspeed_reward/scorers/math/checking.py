@@ -1,73 +1,64 @@
-"""Judging a turn: on the spot where the rules settle it, and otherwise in a process that has the algebra."""
+"""Judging an answer: on the spot where small fractions settle it, and otherwise in a process that can be killed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from mindspeed_reward.scorers.answers.conclusion import conclusion
-from mindspeed_reward.scorers.answers.letters import chosen_letters
-from mindspeed_reward.scorers.math.answers import Answer, find_answer, plain_number
-from mindspeed_reward.scorers.math.equivalence import Algebra, Comparison
-from mindspeed_reward.scorers.math.gold import Gold, unreadable
+from mindspeed_reward.scorers.answers.finding import Answer
+from mindspeed_reward.scorers.answers.verdicts import Verdict, shown
+from mindspeed_reward.scorers.math.arithmetic import Arithmetic, PreciseArithmetic
+from mindspeed_reward.scorers.math.comparing import Comparer
+from mindspeed_reward.scorers.math.gold import Gold, read_gold
+from mindspeed_reward.scorers.math.reading import readings
+from mindspeed_reward.scorers.math.values import Quantity, Set, Text, Value, type_name
 
 
-class Verdict(NamedTuple):
-    right: bool
-    # What is the matter with the gold answer's column, as the end of a sentence.
-    error: str | None = None
-    out_of_memory: bool = False
+class Comparison(NamedTuple):
+    """One answer and a row's gold ones. They are texts, so that they are cheap to send to a process."""
+
+    answer: Answer
+    golds: list[str]
+    question: str
+
+    def verdict(self, arithmetic: Arithmetic) -> Verdict:
+        """The verdict for the gold that matches, or else for the first."""
+        verdicts = []
+        for gold in map(read_gold, self.golds):
+            verdicts.append(self._against(gold, arithmetic))
+            if verdicts[-1].value:
+                return verdicts[-1]
+        return verdicts[0]
+
+    def _against(self, gold: Gold, arithmetic: Arithmetic) -> Verdict:
+        answer = self.answer
+        in_words = isinstance(gold.values[0], Text)
+        each = [readings(text, answer.source, in_words) for text in answer.texts]
+        offered = each[0] if len(each) == 1 else [Set(tuple(values[0] for values in each), ",")]
+        comparer = Comparer(arithmetic, self.question, gold.slack)
+        pairs = [(wanted, given) for wanted in gold.values for given in offered]
+        match = next((pair for pair in pairs if comparer.same(*pair)), None)
+        wanted, given = match or pairs[0]
+        rule = "text" if isinstance(given, Text) else type_name(wanted)
+        if not match and isinstance(given, Set) and given.joined_by != "braces" and isinstance(wanted, Quantity):
+            rule = "hedge"
+        return Verdict(match is not None, rule, describe(wanted, gold.text), describe(given, ", ".join(answer.texts)))
 
 
-RIGHT, WRONG = Verdict(True), Verdict(False)
+def describe(value: Value, text: str) -> str:
+    """How a text was read, for a reason."""
+    if not isinstance(value, Quantity):
+        return f"the {type_name(value)} `{shown(text)}`"
+    unit = f" with the unit `{value.unit}`" if value.unit else ""
+    return f"the {type_name(value)} `{shown(''.join(value.spelling))}`{unit}"
 
 
-class _NeedsAlgebraError(Exception):
-    pass
+def load_checker() -> Callable[[Comparison], Verdict | None]:
+    """What a pool's process runs. Its result is None if it ran out of memory."""
+    arithmetic = PreciseArithmetic()
 
-
-def judge(
-    turn: str, golds: Sequence[Gold], require_box: bool, question: Callable[[], str]
-) -> tuple[Answer | None, Verdict | Comparison]:
-    """The turn's answer, and the verdict on it or else the comparison that a checker's process must make."""
-    if letters := [gold.letter for gold in golds if gold.letter]:
-        chosen = chosen_letters(conclusion(turn) or "", require_box=require_box)
-        if chosen:
-            return Answer(", ".join(chosen), "marker"), Verdict(len(chosen) == 1 and chosen[0] in letters)
-    answer = find_answer(turn, require_box, in_words=all(gold.words for gold in golds))
-    if answer is not None and (number := plain_number(answer.text)) is not None:
-        expected = [gold.number for gold in golds]
-        if number in expected or None not in expected:
-            return answer, RIGHT if number in expected else WRONG
-    # A letter that was not chosen may still be a variable in a box, as in `x = N`.
-    in_box = answer is not None and answer.source == "box"
-    comparison = Comparison(answer, [gold for gold in golds if in_box or not gold.letter], question())
-    try:
-        return answer, _verdict(comparison, _refuse, _refuse)
-    except _NeedsAlgebraError:
-        return answer, comparison
-
-
-def load_checker() -> Callable[[Comparison], Verdict]:
-    from mindspeed_reward.scorers.math.algebra import can_read, same_formula
-
-    def check(comparison: Comparison) -> Verdict:
+    def check(comparison: Comparison) -> Verdict | None:
         try:
-            return _verdict(comparison, same_formula, can_read)
+            return comparison.verdict(arithmetic)
         except MemoryError:
-            return Verdict(False, out_of_memory=True)
+            return None
 
-    # The first comparison loads a grammar and much of SymPy, which is no row's time.
-    same_formula(r"\frac{1}{2} (x + 1)^2", r"0.5 x^2 + x + \sqrt{0.25}", 0)
     return check
-
-
-def _verdict(comparison: Comparison, algebra: Algebra, can_read: Callable[[str], bool]) -> Verdict:
-    if comparison.is_right(algebra):
-        return RIGHT
-    for gold, formulas in comparison.gold_formulas():
-        if formulas is None or not all(map(can_read, formulas)):
-            return Verdict(False, unreadable(gold.answer.text))
-    return WRONG
-
-
-def _refuse(*_: object) -> bool:
-    raise _NeedsAlgebraError

@@ -1,7 +1,11 @@
-"""The words that may follow a number: units, which two answers must agree on, and words that change its value."""
+"""The words that follow a number: its unit, what it counts, and multipliers such as "million".
+
+Units are never converted, as a question may ask for just that. So only their names are needed.
+"""
 
 import re
 from collections import Counter
+from dataclasses import dataclass
 
 from mindspeed_reward.tokens.words import HAN
 
@@ -38,17 +42,19 @@ gal : gallon
 cup :
 acre :
 ha : hectare 公顷
-dollar USD : 美元
+dollar USD $ : 美元
 cent :
-euro EUR : 欧元
-yuan RMB : 元 块钱
+euro EUR € : 欧元
+GBP £ :
+rupee INR ₹ :
+yuan RMB ¥ : 元 块钱
 jiao : 角
 ° deg : degree 度
 °C : celsius centigrade 摄氏度
 °F : fahrenheit
 K : kelvin
 rad : radian 弧度
-% : percent pct
+% pct : percent
 ‰ :
 N : newton 牛
 J : joule 焦
@@ -60,8 +66,6 @@ Pa : pascal 帕
 Hz : hertz 赫兹
 mol : mole 摩尔
 cal : calorie
-am : 上午
-pm : 下午
 """
 _OTHER_SYMBOLS = "kN kJ MJ mJ kW MW mW mV kV mA kΩ kPa MPa GPa atm kHz MHz GHz eV keV MeV GeV kcal mmol ns μs dB"
 _OTHER_SYMBOLS += " KB MB GB TB rpm"
@@ -117,7 +121,7 @@ _PREFIXED = [
     [[prefix + symbols[0]], [spoken + name for name in names if name.isascii()]]
     for symbols, names in _LISTED
     for prefix, spoken in _PREFIXES.get(symbols[0], {}).items()
-    if prefix + symbols[0] not in ("pm", "kB")
+    if prefix + symbols[0] != "kB"
 ]
 _ROWS = _PREFIXED + _LISTED  # a listed spelling wins
 _SYMBOLS = {s: s for s in _OTHER_SYMBOLS.split()} | {symbol: symbols[0] for symbols, _ in _ROWS for symbol in symbols}
@@ -141,69 +145,162 @@ MULTIPLIERS |= {
 }
 CHINESE_WORD = "|".join(
     sorted(
-        (word for word in (*_NAMES, *_POWERS_BEFORE, *MULTIPLIERS, "每") if re.match(f"[{HAN}]", word)),
+        (
+            word
+            for word in (*_NAMES, *_POWERS_BEFORE, *MULTIPLIERS, "以上", "以下", "倒数", "相反数")
+            if re.match(f"[{HAN}]", word)
+        ),
         key=len,
         reverse=True,
     )
 )
 
-_ATOM = "|".join(sorted((s for s in (*_BARE_SYMBOLS, *_COMPOUNDS) if s.isalpha()), key=len, reverse=True))
-_POWER = r"(?:\^\{?-?\d\}?)?"
-# Symbols as they are typed with no `\text`: `km/h`, `m/s^2`.
-BARE_UNIT = rf"(?:{_ATOM}){_POWER}(?: ?(?:/|\\cdot) ?(?:{_ATOM}){_POWER}){{0,3}}(?![A-Za-z'’])"
+# To tell "2 hours, or 120 minutes" from two guesses.
+_SIZES = {
+    "time": {"s": 1, "min": 60, "h": 3600, "day": 86_400, "week": 604_800},
+    "calendar": {"month": 1, "yr": 12},
+    "metric length": {"mm": 1, "cm": 10, "m": 1000, "km": 10**6},
+    "imperial length": {"in": 1, "ft": 12, "yd": 36, "mi": 63_360},
+    "metric mass": {"mg": 1, "g": 1000, "kg": 10**6},
+    "imperial mass": {"oz": 1, "lb": 16},
+    "volume": {"mL": 1, "L": 1000},
+    "money": {"cent": 1, "dollar": 100},
+}
+CURRENCY_SIGNS = frozenset("$€£¥₹")
+_CURRENCIES = {"cent", *(_SYMBOLS[sign] for sign in CURRENCY_SIGNS)}
+_UNIT_SIGNS = frozenset([*"%‰°", *CURRENCY_SIGNS])
 
-Unit = frozenset[tuple[str, int]]
+_SMALL_NUMBERS_TEXT = """
+zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen
+eighteen nineteen twenty
+"""
+SMALL_NUMBERS = _SMALL_NUMBERS_TEXT.split()
+# Any noun may say what a number counts. These words are closed classes, and make the number mean something else.
+_CHANGES_VALUE = re.compile(
+    rf"(?:{'|'.join(SMALL_NUMBERS)}|(?:thir|for|fif|six|seven|eigh|nine)ty|\w+illions?|half|halves|thirds"
+    r"|\w*(?:four|fif|six|seven|eigh|nin|ten|elf|teen|tie|dred|sand|illion)ths|(?:ten|hundred|thousand|\w+illion)th"
+    r"|squared|cubed|factorial|doubled|tripled|halved|plus|minus|divided|multiplied|root|negative|repeating|recurring"
+    r"|or|nor|not|no|never|maybe|perhaps|possibly|unless|otherwise|than|least|most|below|wrong|incorrect|false|bce?"
+    r"|[或不非没错半多余几负零一二三四五六七八九两]|或者|以上|以下|平方|立方|倒数|相反数)"
+)
+# These neither change a number nor say what it counts.
+_FILLERS_TEXT = "a an the of in total all altogether each every per unit units square old long exactly 的"
+_FILLERS = frozenset(_FILLERS_TEXT.split())
 
 
-def named(symbol: str) -> Unit:
-    return frozenset({(symbol, 1)})
+@dataclass(frozen=True)
+class Unit:
+    # Symbols with their powers.
+    measure: frozenset[tuple[str, int]] = frozenset()
+    # The other words, such as "apple" or "increase".
+    labels: frozenset[str] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.measure or self.labels)
+
+    def __str__(self) -> str:
+        symbols = [symbol if power == 1 else f"{symbol}^{power}" for symbol, power in sorted(self.measure)]
+        return " ".join([*symbols, *sorted(self.labels)])
+
+    def is_just(self, symbol: str) -> bool:
+        return self.measure == {(symbol, 1)}
+
+    def size(self) -> tuple[str, int] | None:
+        """What an everyday unit measures, and how many of the smallest such unit it is."""
+        sizes = (
+            (kind, size) for kind, units in _SIZES.items() for symbol, size in units.items() if self.is_just(symbol)
+        )
+        return next(sizes, None)
+
+    def agrees_with(self, other: "Unit") -> bool:
+        """Either side may leave out its unit or some of its labels. "Per day" may go unsaid after a price."""
+        if not self or not other:
+            return True
+        if not (self.labels <= other.labels or other.labels <= self.labels):
+            return False
+        # People write `20 C` for 20 °C.
+        shorter, longer = sorted(
+            ({(symbol.removeprefix("°"), power) for symbol, power in unit.measure} for unit in (self, other)), key=len
+        )
+        if not shorter:
+            return not longer or bool(self.labels & other.labels)
+        return shorter == longer or (shorter < longer and any(symbol in _CURRENCIES for symbol, _ in shorter))
 
 
-def read_unit(words: list[str]) -> tuple[Unit, int, list[str]]:
-    """The unit and the multiplier that `words` open with, and the words that are left. A noun is no unit."""
+NO_UNIT = Unit()
+
+
+def _symbol(word: str) -> str | None:
+    lower = word.lower()
+    return _SYMBOLS.get(word) or _NAMES.get(lower) or (_NAMES.get(lower.removesuffix("s")) if len(lower) > 3 else None)
+
+
+def is_unit_name(word: str) -> bool:
+    return word in _COMPOUNDS or _symbol(word) is not None
+
+
+def is_common_symbol(word: str) -> bool:
+    """Whether letters may be a unit even where they are not set as text: `km`, but not the `kT` of a formula."""
+    return word in _BARE_SYMBOLS or word in _COMPOUNDS or word in _UNIT_SIGNS or word in ("sq", "bn")
+
+
+def changes_value(word: str) -> bool:
+    return _CHANGES_VALUE.fullmatch(word.lower()) is not None
+
+
+def read_measure(words: list[str]) -> tuple[Unit, int, int]:
+    """The unit and the multiplier that `words` open with, and how many of the words they take.
+
+    A power is a word of its own, such as "^2".
+    """
     powers: Counter[str] = Counter()
     multiplier, sign, power, last, used = 1, 1, 1, "", 0
-    words = [part for word in words for part in _COMPOUNDS.get(word, [word])]
-    for index, word in enumerate(words):
-        lower = word.lower()
-        singular = lower.removesuffix("s") if len(lower) > 3 else lower
-        symbol = _SYMBOLS.get(word) or _NAMES.get(lower) or _NAMES.get(singular)
-        if word == "in" and words[index + 1 :] and words[index + 1].isalpha():
+    parts = [(index, part) for index, word in enumerate(words) for part in _COMPOUNDS.get(word, [word])]
+    for index, word in parts:
+        lower, symbol, following = word.lower(), _symbol(word), "".join(words[index + 1 : index + 2])
+        if word == "in" and following.isalpha():
             break  # "5 in total"
         is_amount = last.endswith(("mol", "g", "M")) and powers[last] > 0 and sign > 0
-        if is_amount and word in _ELEMENTS and not "".join(words[index + 1 : index + 2]).startswith("^"):
+        if is_amount and word in _ELEMENTS and not following.startswith("^"):
             break  # "2 mol N"
-        if singular in MULTIPLIERS:
-            multiplier *= MULTIPLIERS[singular]
+        if lower.removesuffix("s") in MULTIPLIERS and sign > 0:
+            multiplier *= MULTIPLIERS[lower.removesuffix("s")]
         elif last == "°" and (scale := {"C": "°C", "F": "°F"}.get(word, symbol)) in ("°C", "°F", "K"):
             del powers["°"]
             powers[last := str(scale)] += 1
-        elif re.fullmatch(r"base\d+", word) or symbol:
-            powers[last := symbol or word] += sign * power
+        elif symbol and symbol == last and symbol in _CURRENCIES:  # "$5 dollars"
+            pass
+        elif symbol:
+            powers[last := symbol] += sign * power
             power = 1
-        elif last and (exponent := _POWERS_AFTER.get(lower) or re.sub(r"\A\^(-?\d)\Z|.+", r"\1", word)):
-            powers[last] *= int(exponent)
+        elif last and (lower in _POWERS_AFTER or word[0] == "^"):
+            powers[last] *= _POWERS_AFTER.get(lower) or int(word[1:])
         elif lower in _POWERS_BEFORE:
             power = _POWERS_BEFORE[lower]
             continue
         elif last and lower in ("/", "per", "每"):
             sign = -1
             continue
+        elif last and word in ("*", "-", ".", "(", ")"):
+            continue
         else:
             break
         used = index + 1
-    return frozenset(powers.items()), multiplier, words[used:]
+    return Unit(frozenset(powers.items())), multiplier, used
 
 
-def agree(first: Unit, second: Unit) -> bool:
-    """Units are never converted, as a question may be asking for just that. "Per day" may go unsaid after a price."""
-    if not first or not second or _without_rings(first) == _without_rings(second):
-        return True
-    shorter, longer = sorted((first, second), key=len)
-    is_price = any(symbol in ("dollar", "cent", "euro", "yuan") for symbol, _ in shorter)
-    return is_price and shorter < longer
+def read_unit(words: list[str]) -> tuple[Unit, int] | None:
+    """The unit and the multiplier that all of `words` make. None if one of them would change the number."""
+    unit, multiplier, used = read_measure(words)
+    labels = set()
+    for word in words[used:]:
+        if changes_value(word) or word.lower() in MULTIPLIERS:
+            return None
+        if word[0].isalpha() and word.lower() not in _FILLERS:
+            labels.add(_symbol(word) or _singular(word))
+    return Unit(unit.measure, frozenset(labels)), multiplier
 
 
-def _without_rings(unit: Unit) -> Unit:
-    """People write `20 C` for 20 °C."""
-    return frozenset((symbol.removeprefix("°"), power) for symbol, power in unit)
+def _singular(noun: str) -> str:
+    """The same stem for a noun and its plural. A symbol keeps its case."""
+    return re.sub("(?:ies|y|es|e|s)$", "", noun.lower()) if len(noun) > 2 else noun

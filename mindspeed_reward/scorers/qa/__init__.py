@@ -1,0 +1,5 @@
+"""The `qa` scorer."""
+
+from mindspeed_reward.scorers.qa.scorer import QaScorer
+
+__all__ = ["QaScorer"]
