@@ -13,12 +13,13 @@ from mindspeed_reward.engine.devices.base import Projection
 from mindspeed_reward.engine.devices.cpu_kernels import load_kernels
 from mindspeed_reward.engine.devices.cpu_products import PanelProjection
 from mindspeed_reward.engine.devices.self_check import check_kernels
-from tests.engine.devices.trees import assert_attends_rightly, trees
+from tests.engine.devices.recurrences import assert_recurs_rightly, delta_net, recurrences
+from tests.engine.devices.trees import assert_attends_rightly, group, inputs_for, trees
 
 TILES = {
     "native": "",
     "AVX2": "-DLANES=8 -DREGISTERS=16",
-    "AVX-512": "-DLANES=16 -DREGISTERS=32",
+    "AVX-512": "-DLANES=16 -DREGISTERS=32 -DTILE_UNROLL=1",
     "NEON": "-DLANES=4 -DREGISTERS=32",
 }
 # In bfloat16, the result's one rounding.
@@ -93,9 +94,35 @@ def test_attention_over_any_tree_is_right(dtype, spans, size, heads):
     assert_attends_rightly(cpu.CpuDevice(), spans, dtype, size, heads=heads[0], kv_heads=heads[1])
 
 
+@pytest.mark.parametrize("window", [None, 150])
+def test_long_attention_is_right_and_has_the_same_bits_on_any_threads(dtype, window):
+    spans = group(500, 2, 140, window)
+    assert_attends_rightly(cpu.CpuDevice(), spans, dtype, 64)
+    attend, inputs = cpu.CpuDevice().prepare_attention(spans, dtype, 64), inputs_for(spans, dtype, size=64)
+    torch.set_num_threads(1)
+    alone = attend(*inputs)
+    torch.set_num_threads(3)
+    assert torch.equal(attend(*inputs), alone)
+
+
+def test_a_key_that_is_not_a_number_spoils_the_queries_that_see_it(dtype):
+    spans = group(200, 0, 0)
+    queries, keys, values = inputs_for(spans, dtype)
+    keys[130, :, 0] = torch.nan
+    found = cpu.CpuDevice().prepare_attention(spans, dtype, 8)(queries, keys, values)
+    assert found[:130].isfinite().all() and found[130:].isnan().all()
+
+
 @pytest.mark.parametrize("head_size", [12, 64])
 def test_no_kernel_is_replaced_by_the_reference_path(dtype, head_size):
-    assert [check for check in check_kernels(cpu.CpuDevice(), dtype, head_size) if not check.passed] == []
+    checks = check_kernels(cpu.CpuDevice(), dtype, head_size, delta_net(head_size, head_size + 8))
+    assert [check for check in checks if not check.passed] == []
+
+
+@settings(max_examples=15)
+@given(recurrences(), st.sampled_from([(12, 20), (64, 40)]))
+def test_the_delta_rule_over_any_tree_is_right(dtype, segments, sizes):
+    assert_recurs_rightly(cpu.CpuDevice(), segments, dtype, *sizes)
 
 
 def test_states_that_do_not_fit_are_refused():

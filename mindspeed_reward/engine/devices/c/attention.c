@@ -3,9 +3,13 @@
 #include "vectors.h"
 
 /* A tile of TILE x VECTORS sums must fit in the registers. */
-enum { TILE = 4, VECTORS = REGISTERS == 32 ? 4 : 3, QUERY_BLOCK = LANES * VECTORS, KEY_BLOCK = 64, KEYS_AHEAD = 8 };
-/* A task's query blocks share each copy of a block of keys. It has this many over the head size. */
-enum { TASK_SIZE = 256 };
+enum { TILE = 4, VECTORS = REGISTERS == 32 ? 4 : 3, QUERY_BLOCK = LANES * VECTORS };
+enum { KEY_BLOCK = 128, KEYS_AHEAD = 16 };
+#ifndef TILE_UNROLL /* the tests lower it where vectors are emulated, which builds slowly */
+#define TILE_UNROLL 8
+#endif
+/* A task's query blocks share each copy of a block of keys. They should stay in the second-level cache. */
+enum { TASK_BYTES = 256 * 1024, SMALLEST_TASK = 2 };
 
 static const float HIDDEN = -1e30f; /* finite, so that a block with no visible key gives no NaN */
 
@@ -22,6 +26,21 @@ typedef struct {
     int64_t offset[QUERY_BLOCK], pairs, first_key, key_end;
 } query_block;
 
+/* sums[t] += scalars[t * tile_stride] * vectors */
+INLINE void add_step(
+    floats sums[TILE][VECTORS], const float *scalars, int64_t tile_stride, const per_query *vectors, int used
+) {
+    floats loaded[VECTORS];
+    UNROLLED for (int v = 0; v < used; v++) {
+        loaded[v] = vectors->vector[v];
+        KEEP_IN_REGISTER(loaded[v]);
+    }
+    UNROLLED for (int t = 0; t < TILE; t++) {
+        const floats scalar = splat(scalars[t * tile_stride]);
+        UNROLLED for (int v = 0; v < used; v++) ADD_PRODUCT(sums[t][v], scalar, loaded[v]);
+    }
+}
+
 /* sums[t] = the sum over i of scalars[t * tile_stride + i * stride] * vectors[i] */
 INLINE void multiply_tile(
     floats sums[TILE][VECTORS], const float *scalars, int64_t tile_stride, int64_t stride, const per_query *vectors,
@@ -29,17 +48,12 @@ INLINE void multiply_tile(
 ) {
     UNROLLED for (int t = 0; t < TILE; t++)
         UNROLLED for (int v = 0; v < used; v++) sums[t][v] = splat(0);
-    for (int64_t i = 0; i < count; i++) {
-        floats loaded[VECTORS];
-        UNROLLED for (int v = 0; v < used; v++) {
-            loaded[v] = vectors[i].vector[v];
-            KEEP_IN_REGISTER(loaded[v]);
-        }
-        UNROLLED for (int t = 0; t < TILE; t++) {
-            const floats scalar = splat(scalars[t * tile_stride + i * stride]);
-            UNROLLED for (int v = 0; v < used; v++) ADD_PRODUCT(sums[t][v], scalar, loaded[v]);
-        }
-    }
+    int64_t i = 0;
+    /* Only whole blocks are unrolled, which keeps the build short. */
+    for (; used == VECTORS && i + TILE_UNROLL <= count; i += TILE_UNROLL)
+        UNROLLED for (int step = 0; step < TILE_UNROLL; step++)
+            add_step(sums, scalars + (i + step) * stride, tile_stride, vectors + i + step, used);
+    for (; i < count; i++) add_step(sums, scalars + i * stride, tile_stride, vectors + i, used);
 }
 
 /* Lanes past the span's last pair repeat it. */
@@ -70,32 +84,41 @@ INLINE void take_keys_into(
     const int64_t count = least(parts(block->key_end - start, TILE) * TILE, KEY_BLOCK);
     const int64_t window = p->window ? p->window : block->key_end;
     const float scale = 1.44269504089f / sqrtf(size);
-    per_query weights[KEY_BLOCK], top = block->highest, decay, sum = {0};
+    per_query weights[KEY_BLOCK];
     floats sums[TILE][VECTORS];
 
     for (int k = 0; k < count; k += TILE) {
         multiply_tile(sums, keys + k * size / DEPTH, size / DEPTH, 1, block->queries, size / DEPTH, used);
         UNROLLED for (int t = 0; t < TILE; t++)
-            UNROLLED for (int v = 0; v < used; v++) weights[k + t].vector[v] = sums[t][v] * scale;
+            UNROLLED for (int v = 0; v < used; v++) weights[k + t].vector[v] = sums[t][v];
     }
     if (start + count - 1 > block->position.lane[0] || block->key_end - 1 - start >= window)
         for (int k = 0; k < count; k++)
             UNROLLED for (int v = 0; v < used; v++) {
                 const floats distance = block->position.vector[v] - (float)(start + k);
                 const integers hidden = (distance < 0.0f) | (distance >= (float)window);
-                weights[k].vector[v] = choose(hidden, splat(2 * HIDDEN), weights[k].vector[v]);
+                weights[k].vector[v] = choose(hidden, splat(-INFINITY), weights[k].vector[v]);
             }
 
-    for (int k = 0; k < count; k++)
-        UNROLLED for (int v = 0; v < used; v++) top.vector[v] = larger(weights[k].vector[v], top.vector[v]);
-    for (int k = 0; k < count; k++)
-        UNROLLED for (int v = 0; v < used; v++)
-            sum.vector[v] += weights[k].vector[v] = two_to_the(weights[k].vector[v] - top.vector[v]);
+    /* The weights are not scaled yet. Each query's highest is taken off before it becomes a power of two. */
+    floats top[VECTORS], decay[VECTORS], sum[VECTORS] = {0};
+    UNROLLED for (int v = 0; v < used; v++) top[v] = splat(-INFINITY);
+    for (int k = 0; k < count; k += TILE)
+        UNROLLED for (int t = 0; t < TILE; t++)
+            UNROLLED for (int v = 0; v < used; v++) top[v] = larger(top[v], weights[k + t].vector[v]);
+    UNROLLED for (int v = 0; v < used; v++) top[v] = larger(top[v] * scale, block->highest.vector[v]);
+    UNROLLED for (int v = 0; v < used; v++)
+        for (int k = 0; k < count; k += TILE) {
+            floats powers[TILE];
+            UNROLLED for (int t = 0; t < TILE; t++) powers[t] = two_to_the(weights[k + t].vector[v] * scale - top[v]);
+            UNROLLED for (int t = 0; t < TILE; t++) weights[k + t].vector[v] = powers[t];
+            UNROLLED for (int t = 0; t < TILE; t += 2) sum[v] += powers[t] + powers[t + 1];
+        }
     UNROLLED for (int v = 0; v < used; v++) {
-        decay.vector[v] = two_to_the(block->highest.vector[v] - top.vector[v]);
-        block->total.vector[v] = block->total.vector[v] * decay.vector[v] + sum.vector[v];
+        decay[v] = two_to_the(block->highest.vector[v] - top[v]);
+        block->total.vector[v] = block->total.vector[v] * decay[v] + sum[v];
+        block->highest.vector[v] = top[v];
     }
-    block->highest = top;
 
 #ifdef PAIRED
     for (int k = 0; k < count; k += 2)
@@ -107,7 +130,7 @@ INLINE void take_keys_into(
         multiply_tile(sums, values + d, 1, size, weights, count / DEPTH, used);
         UNROLLED for (int t = 0; t < TILE; t++)
             UNROLLED for (int v = 0; v < used; v++)
-                output[d + t].vector[v] = output[d + t].vector[v] * decay.vector[v] + sums[t][v];
+                output[d + t].vector[v] = output[d + t].vector[v] * decay[v] + sums[t][v];
     }
 }
 
@@ -186,13 +209,18 @@ INLINE void run_task(
     }
 
     const int64_t end = blocks[count - 1].key_end, *rows = key_rows + span[2];
-    for (int64_t start = blocks[0].first_key; start < end; start += KEY_BLOCK) {
+    /* Blocks of keys start at the same places in any task, so that sums do not depend on the threads. */
+    for (int64_t start = blocks[0].first_key / KEY_BLOCK * KEY_BLOCK; start < end; start += KEY_BLOCK) {
         copy_keys(keys, values, p, size, rows, start, end, kv_head);
         for (int b = 0; b < count; b++)
             if (start < blocks[b].key_end && start + KEY_BLOCK > blocks[b].first_key)
                 take_keys(blocks + b, p, size, keys, values, start);
     }
     for (int b = 0; b < count; b++) close_block(blocks + b, p, size);
+}
+
+static int64_t blocks_in(const problem *p, const int64_t *span) {
+    return parts((span[1] - span[0]) * p->group, QUERY_BLOCK);
 }
 
 /* A span is four numbers: its queries' first row and end, and its first place and end in key_rows. The head size is a
@@ -203,15 +231,24 @@ void attend(
     const int64_t *key_rows, int64_t window, int64_t threads
 ) {
     const problem p = {queries, keys, values, output, key_stride, value_stride, heads, heads / kv_heads, size, window};
-#pragma omp parallel num_threads(threads)
-    for (int64_t s = 0; s < span_count; s++) {
-        const int64_t *span = spans + 4 * s, blocks = parts((span[1] - span[0]) * p.group, QUERY_BLOCK);
-        const int64_t tasks = parts(blocks, parts(TASK_SIZE, size));
-#pragma omp for schedule(dynamic) nowait
-        for (int64_t task = 0; task < kv_heads * tasks; task++) {
-            const int64_t part = tasks - 1 - task % tasks; /* the longest of a head's first */
-            const int64_t first = blocks * part / tasks, count = blocks * (part + 1) / tasks - first;
-            run_task(&p, size, span, key_rows, task / tasks, first, count);
-        }
+    const int64_t largest_task = parts(TASK_BYTES, 2 * size * sizeof(per_query) + sizeof(query_block));
+    int64_t blocks_left = 0, next_task = 0;
+    for (int64_t s = 0; s < span_count; s++) blocks_left += kv_heads * blocks_in(&p, spans + 4 * s);
+
+    /* Every thread walks the same list of tasks, and runs those that it claims. Tasks shrink towards the end of the
+       list, so that the threads finish together. */
+#pragma omp parallel num_threads(threads) firstprivate(blocks_left)
+    {
+        int64_t task = 0, claimed = __atomic_fetch_add(&next_task, 1, __ATOMIC_RELAXED);
+        for (const int64_t *span = spans; span < spans + 4 * span_count; span += 4)
+            for (int64_t kv_head = 0; kv_head < kv_heads; kv_head++)
+                for (int64_t end = blocks_in(&p, span); end > 0; task++) { /* a span's last queries take longest */
+                    const int64_t count = least(least(end, largest_task), SMALLEST_TASK + blocks_left / (2 * threads));
+                    end -= count;
+                    blocks_left -= count;
+                    if (task != claimed) continue;
+                    run_task(&p, size, span, key_rows, kv_head, end, count);
+                    claimed = __atomic_fetch_add(&next_task, 1, __ATOMIC_RELAXED);
+                }
     }
 }

@@ -24,6 +24,9 @@
 #ifdef __x86_64__
 #define KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
 #endif
+#ifdef __AVX__
+#define TAKE_LARGER(first, second) __asm__("vmaxps %2, %1, %0" : "=v"(first) : "v"(first), "vm"(second))
+#endif
 #if defined(BFLOAT16) && defined(__AVX512BF16__)
 #define PAIRED
 #define ADD_PRODUCT(sum, first, second) __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(first), "v"(second))
@@ -147,21 +150,29 @@ static inline floats operands(const stored *from) { return load(from, LANES); }
 static inline floats choose(integers where, floats yes, floats no) {
     return (floats)((where & (integers)yes) | (~where & (integers)no));
 }
-static inline floats larger(floats first, floats second) { return choose(first > second, first, second); }
+/* The second, if either is not a number. */
+static inline floats larger(floats first, floats second) {
+#ifdef TAKE_LARGER
+    TAKE_LARGER(first, second);
+    return first;
+#else
+    return choose(first > second, first, second);
+#endif
+}
 
-/* For powers <= 0. Exactly 0 below 2^-100, which keeps slow denormal numbers out of the sums. */
+/* For powers <= 0. Never below 2^-100, which changes no sum, and keeps slow denormal numbers out of it. */
 static inline floats two_to_the(floats power) {
-    const floats rounding = splat(12582912.0f); /* 1.5 x 2^23: adding it leaves the nearest integer in the low bits */
-    floats shifted = power + rounding, fraction = power - (shifted - rounding);
-    floats series = splat(1.5403530e-4f); /* Taylor's, within 2e-7 */
-    series = series * fraction + 1.3333558e-3f;
-    series = series * fraction + 9.6181291e-3f;
-    series = series * fraction + 5.5504109e-2f;
-    series = series * fraction + 2.4022651e-1f;
-    series = series * fraction + 6.9314718e-1f;
+    /* Adding 1.5 x 2^23 leaves the nearest integer in the low bits, and 127 is the bias of an exponent. */
+    const floats rounding = splat(12582912.0f + 127);
+    power = larger(splat(-100), power);
+    const floats shifted = power + rounding, fraction = power - (shifted - rounding);
+    floats series = splat(0.00132647274f); /* a minimax fit, within 1e-7 */
+    series = series * fraction + 0.00967151297f;
+    series = series * fraction + 0.0555073375f;
+    series = series * fraction + 0.240222421f;
+    series = series * fraction + 0.693146978f;
     series = series * fraction + 1.0f;
-    floats whole = (floats)(((integers)shifted + 127) << 23);
-    return choose(power < -100.0f, splat(0), series * whole);
+    return series * (floats)((words)shifted << 23);
 }
 
 static inline floats silu(floats x) {
