@@ -17,7 +17,7 @@ DeltaRule = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, to
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From the host, which goes on at once. A copy from unpinned memory may wait for all that the device has queued."""
+    """Copy to the device without blocking the host. From unpinned memory, a copy may wait for all queued work."""
     if device.type in ("cuda", "npu") and tensor.numel():
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
@@ -28,6 +28,8 @@ def take_rows(states: torch.Tensor, rows: slice | torch.Tensor) -> torch.Tensor:
 
 
 class Projection(torch.nn.Module):
+    """A linear layer through torch's default library, which can add a residual."""
+
     weight: torch.Tensor
     bias: torch.Tensor | None
 
@@ -42,6 +44,8 @@ class Projection(torch.nn.Module):
 
 
 class GatedProjection(torch.nn.Module):
+    """A projection to a gate and an up half, followed by SwiGLU."""
+
     def __init__(self, gate_and_up: torch.nn.Module, swiglu: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self._gate_and_up, self._swiglu = gate_and_up, swiglu
@@ -51,11 +55,14 @@ class GatedProjection(torch.nn.Module):
 
 
 class Device(ABC):
+    """One rank's processor, and the kernels that the layers run on it."""
+
     name: str
     backend: str  # of torch.distributed
     token_budget: int
     cache_mb: float = 4096
     adds_in_products = False  # whether a projection adds a residual for free. If not, the next norm adds it
+    attends_in_parts = False  # whether a long shared prefix gets an attention call of its own; see varlen.py
     torch_device: torch.device
 
     @abstractmethod

@@ -21,6 +21,8 @@ _LARGEST_KEPT_BLOCK = 31 * 2**20
 
 
 class CpuDevice(Device):
+    """The host's cores, as one device."""
+
     name = "cpu"
     backend = "gloo"
     token_budget = 1024  # larger activations leave the processor's cache
@@ -71,7 +73,9 @@ class CpuDevice(Device):
     def convolve(
         self, inputs: torch.Tensor, tails: torch.Tensor, earlier: torch.Tensor, weight: torch.Tensor
     ) -> torch.Tensor:
-        return (load_kernels(inputs.dtype) or super()).convolve(inputs, tails, earlier, weight)
+        if kernels := load_kernels(inputs.dtype):
+            return kernels.convolve(inputs, tails, earlier, weight)
+        return super().convolve(inputs, tails, earlier, weight)
 
     def gated_rms_norm(
         self, states: torch.Tensor, gate: torch.Tensor, weight: torch.Tensor, epsilon: float

@@ -4,9 +4,10 @@ torch's are called as operators: `torch.nn.attention.varlen` is newer than clust
 """
 
 import copy
+import inspect
 import logging
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -15,21 +16,21 @@ import torch
 
 from mindspeed_reward.engine.devices.base import Attention, DeltaRule, Device, upload
 from mindspeed_reward.engine.devices.delta_rule import chunked_delta_rule, library_delta_rule
-from mindspeed_reward.engine.devices.varlen import KernelCall, varlen_attention
+from mindspeed_reward.engine.devices.varlen import Kernel, KernelCall, varlen_attention
 from mindspeed_reward.engine.packing.spans import AttentionSpans, Segment
 from mindspeed_reward.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
 _MOST_SEQUENCES = 65535  # one dimension of a launch grid
-# A shared prompt's keys are copied for each response. These keep one call's copies of an 8B model within 1 and 2.5 GiB.
+# A kernel takes a copy of each span's keys. These keep one call's copies of an 8B model within 1 and 2.5 GiB.
 _MOST_FLASH_KEYS = 2**18
 _MOST_EFFICIENT_KEYS = 2**16
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
 
 
 def _fused() -> Any:
-    """Without Triton, or the C compiler that it needs, the self-check says so and takes the reference path."""
+    """Our Triton kernels. Without Triton or its C compiler, the self-check says so and takes the reference path."""
     return import_module("mindspeed_reward.engine.devices.triton_kernels")
 
 
@@ -58,9 +59,12 @@ def _linear_attention() -> Callable[..., Any] | None:
 
 
 class CudaDevice(Device):
+    """One GPU."""
+
     name = "cuda"
     backend = "nccl"
     token_budget = 16384
+    attends_in_parts = True
 
     def __init__(self, index: int | None = None) -> None:
         if index is not None:
@@ -96,9 +100,10 @@ class CudaDevice(Device):
         return varlen_attention(
             spans,
             self.torch_device,
-            partial(flash if use_flash else self._efficient_kernel, spans.window),
+            flash if use_flash else self._efficient_kernel,
             most_sequences=_MOST_SEQUENCES,
             most_keys=_MOST_FLASH_KEYS if use_flash else _MOST_EFFICIENT_KEYS,
+            in_parts=use_flash and self.attends_in_parts,  # beside float32 arithmetic, copies cost little
         )
 
     def prepare_delta_rule(self, segments: Sequence[Segment], dtype: torch.dtype, head_size: int) -> DeltaRule:
@@ -118,43 +123,51 @@ class CudaDevice(Device):
             return None
         return stock
 
-    def _flash_3_kernel(self, window: int | None, call: KernelCall) -> Attention:
+    def _flash_3_kernel(self, call: KernelCall) -> Kernel:
         lengths, flash = self._lengths(call), self._flash_3
         assert flash is not None
-        sides = (-1, -1) if window is None else (window - 1, 0)
+        options = {"causal": call.is_causal, "window_size": (-1, -1) if call.window is None else (call.window - 1, 0)}
+        # Early releases have no such option, and always return the log-sum-exps.
+        if call.needs_log_sums and "return_attn_probs" in inspect.signature(flash).parameters:
+            options["return_attn_probs"] = True
 
-        def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-            scale = queries.shape[2] ** -0.5
-            output = flash(queries, keys, values, *lengths, softmax_scale=scale, causal=True, window_size=sides)
-            return output[0] if isinstance(output, tuple) else output  # early releases add the log-sum-exp
+        def attend(
+            queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor | None]:
+            result = flash(queries, keys, values, *lengths, softmax_scale=queries.shape[2] ** -0.5, **options)
+            output, log_sums, *_ = result if isinstance(result, tuple) else (result, None)
+            return output, log_sums.T if call.needs_log_sums else None
 
         return attend
 
-    def _flash_kernel(self, window: int | None, call: KernelCall) -> Attention:
+    def _flash_kernel(self, call: KernelCall) -> Kernel:
         lengths = self._lengths(call)
 
-        def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        def attend(
+            queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor | None]:
             # Unlike scaled_dot_product_attention's, this operator's causal mask is aligned at the end.
-            return torch.ops.aten._flash_attention_forward(
+            output, log_sums, *_ = torch.ops.aten._flash_attention_forward(
                 queries,
                 keys,
                 values,
                 *lengths,
                 dropout_p=0.0,
-                is_causal=True,
+                is_causal=call.is_causal,
                 return_debug_mask=False,
                 scale=queries.shape[2] ** -0.5,
-                window_size_left=-1 if window is None else window - 1,  # the query's own key is not counted
-                window_size_right=0,
-            )[0]
+                window_size_left=-1 if call.window is None else call.window - 1,  # the query's own key is not counted
+                window_size_right=0 if call.is_causal else -1,
+            )
+            return output, log_sums.T if call.needs_log_sums else None
 
         return attend
 
-    def _efficient_kernel(self, window: int | None, call: KernelCall) -> Attention:
-        """In float32, which every GPU has."""
+    def _efficient_kernel(self, call: KernelCall) -> Kernel:
+        """Causal attention in float32, which every GPU has."""
         lengths = self._lengths(call)
 
-        def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, None]:
             def for_each_head(states: torch.Tensor) -> torch.Tensor:  # it knows nothing of KV groups
                 repeated = states.float()[:, :, None].expand(-1, -1, queries.shape[1] // states.shape[1], -1)
                 return repeated.flatten(1, 2).contiguous()[None]
@@ -168,9 +181,9 @@ class CudaDevice(Device):
                 dropout_p=0.0,
                 custom_mask_type=_CAUSAL_FROM_BOTTOM_RIGHT,
                 scale=queries.shape[2] ** -0.5,
-                window_size=window,
+                window_size=call.window,
             )[0]
-            return output[0].to(queries.dtype)
+            return output[0].to(queries.dtype), None
 
         return attend
 

@@ -34,7 +34,8 @@ def chunked_delta_rule(segments: Sequence[Segment], device: torch.device) -> Del
     written_by = {segment.target: index for index, segment in enumerate(segments) if segment.target != NO_STATE}
     given = sorted({segment.source for segment in segments} - written_by.keys() - {NO_STATE})
     working_row = {state: len(segments) + index for index, state in enumerate([*given, NO_STATE])} | written_by
-    chunks, waves_after = [], {}
+    chunks = []
+    waves_after: dict[int, int] = {}  # by state: the first wave that may read it
     for index, segment in enumerate(segments):
         wave, read = waves_after.get(segment.source, 0), working_row[segment.source]
         for start in range(segment.start, segment.end, _CHUNK):

@@ -4,17 +4,18 @@ import logging
 import logging.config
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 
-from mindspeed_reward.engine.devices.base import Attention, DeltaRule, Device
+from mindspeed_reward.engine.devices.base import Attention, DeltaRule, Device, upload
 from mindspeed_reward.engine.devices.delta_rule import chunked_delta_rule
-from mindspeed_reward.engine.devices.varlen import KernelCall, varlen_attention
+from mindspeed_reward.engine.devices.varlen import Kernel, KernelCall, varlen_attention
 from mindspeed_reward.engine.packing.spans import AttentionSpans, Segment
 from mindspeed_reward.errors import ConfigError, RankError, RefusedError, import_extra
 
@@ -22,7 +23,7 @@ from mindspeed_reward.errors import ConfigError, RankError, RefusedError, import
 _MOST_SEQUENCES = 1024
 _MOST_TOKENS = 1_000_000
 _LARGEST_HEAD = 768
-# Fewer than it could take: a shared prompt's keys are copied for each response, and these are 1 GiB of an 8B model's.
+# Fewer than it could take: it takes a copy of each span's keys, and these are 1 GiB of an 8B model's.
 _MOST_KEYS = 2**18
 _MASK_SIZE = 2048  # whatever the sequences' lengths
 _CAUSAL_FROM_BOTTOM_RIGHT = 3
@@ -75,9 +76,12 @@ def _hosts_logging_kept() -> Iterator[None]:
 
 
 class NpuDevice(Device):
+    """One Ascend NPU."""
+
     name = "npu"
     backend = "hccl"
     token_budget = 16384
+    attends_in_parts = True
 
     def __init__(self, index: int | None = None, *, for_megatron: bool = True) -> None:
         self._operators = import_extra("torch_npu", "npu", "An NPU")
@@ -115,8 +119,14 @@ class NpuDevice(Device):
     def prepare_attention(self, spans: AttentionSpans, dtype: torch.dtype, head_size: int) -> Attention:
         if head_size > _LARGEST_HEAD or any(span.keys > _MOST_TOKENS for span in spans.spans):
             return super().prepare_attention(spans, dtype, head_size)
-        kernel = partial(self._kernel, spans.window)
-        return varlen_attention(spans, self.torch_device, kernel, most_sequences=_MOST_SEQUENCES, most_keys=_MOST_KEYS)
+        return varlen_attention(
+            spans,
+            self.torch_device,
+            self._kernel,
+            most_sequences=_MOST_SEQUENCES,
+            most_keys=_MOST_KEYS,
+            in_parts=self.attends_in_parts,
+        )
 
     def prepare_delta_rule(self, segments: Sequence[Segment], dtype: torch.dtype, head_size: int) -> DeltaRule:
         return chunked_delta_rule(segments, self.torch_device)
@@ -126,24 +136,48 @@ class NpuDevice(Device):
         """Without it the kernel ignores its sparse mode, and every query sees every key."""
         return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool).triu(1).to(self.torch_device)
 
-    def _kernel(self, window: int | None, call: KernelCall) -> Attention:
-        masking = {"sparse_mode": _CAUSAL_FROM_BOTTOM_RIGHT}
-        if window is not None and window < max(call.key_lengths):
-            masking = {"sparse_mode": _BAND_FROM_BOTTOM_RIGHT, "pre_tockens": window - 1, "next_tockens": 0}
+    def _kernel(self, call: KernelCall) -> Kernel:
+        masking: dict[str, Any] = {}
+        if call.is_causal:
+            masking = {"atten_mask": self._causal_mask, "sparse_mode": _CAUSAL_FROM_BOTTOM_RIGHT}
+        if call.window is not None and call.window < max(call.key_lengths):
+            masking |= {"sparse_mode": _BAND_FROM_BOTTOM_RIGHT, "pre_tockens": call.window - 1, "next_tockens": 0}
         fused = partial(
             self._operators.npu_fusion_attention,
             input_layout="TND",
-            atten_mask=self._causal_mask,
             actual_seq_qlen=call.query_ends(),
             actual_seq_kvlen=call.key_ends(),
             **masking,
         )
+        read_log_sums = self._log_sum_reader(call) if call.needs_log_sums else None
 
-        def attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        def attend(
+            queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor | None]:
             _, heads, size = queries.shape
-            return fused(queries.contiguous(), keys.contiguous(), values.contiguous(), heads, scale=size**-0.5)[0]
+            inputs = queries.contiguous(), keys.contiguous(), values.contiguous()
+            output, peaks, sums, *_ = fused(*inputs, heads, scale=size**-0.5)
+            return output, read_log_sums(peaks, sums) if read_log_sums else None
 
         return attend
+
+    def _log_sum_reader(self, call: KernelCall) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+        """A function from the operator's softmax maxima and sums to log-sum-exps of [queries, heads].
+
+        Both have the shape [queries, heads, 8], with each number 8 times. But each sequence lies head by head in them.
+        """
+        lengths = np.repeat(call.query_lengths, call.query_lengths)
+        starts = np.repeat(call.query_ends(), call.query_lengths) - lengths
+        table = torch.from_numpy(np.stack([starts, lengths, np.arange(len(starts)) - starts]))
+        start, length, offset = upload(table, self.torch_device)[:, :, None]
+
+        def read(peaks: torch.Tensor, sums: torch.Tensor) -> torch.Tensor:
+            heads = peaks.shape[1]
+            places = start * heads + length * torch.arange(heads, device=peaks.device) + offset
+            log_sums = peaks[:, :, 0] + sums[:, :, 0].log()
+            return log_sums.flatten().index_select(0, places.flatten()).view_as(places)
+
+        return read
 
     def rms_norm(self, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         if weight.dtype != states.dtype:

@@ -30,7 +30,16 @@ _TREE = (
     Span(1, [(259, 260)]),
 )
 _LAST_TOKENS = tuple(Span(1, span.key_runs) for span in _TREE)  # as in the last layer
-# The same tree for a recurrent layer. The lone token goes on from state 0, as from the cache.
+# Many short responses to one prompt, which is enough for an accelerator to attend in two parts.
+_MANY_RESPONSES = (
+    Span(131, [(0, 131)]),
+    *(Span(1 + start % 3, [(0, 131), (start, start + 3)]) for start in range(131, 211)),
+)
+_ATTENTION_TREES = {
+    "prepare_attention": [AttentionSpans(tree, window) for tree in (_TREE, _LAST_TOKENS) for window in (None, 7)],
+    "attends_in_parts": [AttentionSpans(_MANY_RESPONSES)],
+}
+# The first tree for a recurrent layer. The lone token goes on from state 0, as from the cache.
 _SEGMENTS = (
     Segment(0, 131, NO_STATE, 1),
     Segment(131, 201, 1),
@@ -43,6 +52,7 @@ _STATES = 5
 _WIDE_ROWS = 3, 5120  # as wide as a model's states: several blocks of a kernel, and not a power of two
 _KERNEL_NAMES = {
     "prepare_attention": "attention",
+    "attends_in_parts": "two-part attention",
     "rms_norm": "norm",
     "rotate": "rotation",
     "swiglu": "SwiGLU",
@@ -61,12 +71,16 @@ _Case = tuple[Callable[..., torch.Tensor], Callable[..., torch.Tensor], list[tor
 
 
 class _Reference(Device):
+    """A device with no kernel of its own."""
+
     def describe(self) -> str:
         return "the reference path"
 
 
 @dataclass(frozen=True)
 class KernelCheck:
+    """How far one of a device's kernels was from the reference path, or the error that it raised."""
+
     method: str
     tolerance: float
     difference: float = float("nan")
@@ -97,6 +111,14 @@ def verified(device: Device, dtype: torch.dtype, head_size: int, delta_net: Delt
             return verified(stock, dtype, head_size, delta_net)
     corrected = copy.copy(device)
     for check in failed:
+        if check.method == "attends_in_parts":
+            logger.warning(
+                "Attention in two parts on %s %s. A shared prompt's keys will be copied for each response instead.",
+                device.torch_device,
+                check.describe(),
+            )
+            corrected.attends_in_parts = False
+            continue
         logger.warning(
             "The %s kernel on %s in %s %s. Using the reference path for it, which is right but slower. "
             "Run `mindspeed-reward doctor` to check the installed versions.",
@@ -115,8 +137,10 @@ def check_kernels(
 ) -> list[KernelCheck]:
     """Run each kernel beside the reference path. Those of recurrent layers are checked only for a `delta_net`."""
     tolerance = _FLOAT32_TOLERANCE if dtype == torch.float32 else _HALF_TOLERANCE
-    checks = []
+    checks: list[KernelCheck] = []
     for method in _KERNEL_NAMES:
+        if method == "attends_in_parts" and not (device.attends_in_parts and checks[-1].passed):
+            continue  # it builds on plain attention, which was checked just before
         if method in _COMPOSED and getattr(type(device), method) is getattr(Device, method):
             continue
         if method not in _RECURRENT:
@@ -145,13 +169,12 @@ def _noise_source(dtype: torch.dtype) -> Callable[..., torch.Tensor]:
 
 def _cases(method: str, device: Device, dtype: torch.dtype, head_size: int) -> Iterator[_Case]:
     noise = _noise_source(dtype)
-    if method == "prepare_attention":
-        keys, values = noise(_TOKENS, _KV_HEADS, head_size), noise(_TOKENS, _KV_HEADS, head_size)
-        for tree in (_TREE, _LAST_TOKENS):
-            for spans in (AttentionSpans(tree), AttentionSpans(tree, window=7)):
-                queries = noise(sum(span.queries for span in tree), _HEADS, head_size)
-                reference = reference_attention(spans, torch.device("cpu"))
-                yield device.prepare_attention(spans, dtype, head_size), reference, [queries, keys, values]
+    if method in _ATTENTION_TREES:
+        keys, values = noise(2, _TOKENS, _KV_HEADS, head_size)
+        for spans in _ATTENTION_TREES[method]:
+            queries = noise(sum(span.queries for span in spans.spans), _HEADS, head_size)
+            reference = reference_attention(spans, torch.device("cpu"))
+            yield device.prepare_attention(spans, dtype, head_size), reference, [queries, keys, values]
         return
     states, wide = noise(_TOKENS, _HEADS, head_size), noise(*_WIDE_ROWS)
     angles = 3 * noise(_TOKENS, 1, head_size // 2).float().repeat(1, 1, 2)

@@ -87,9 +87,8 @@ def _convolve(  # type: ignore[no-untyped-def]
     total *= tl.load(weight + (TAPS - 1) * CHANNELS + columns, inside)
     for tap in tl.static_range(TAPS - 1):
         row = tl.load(earlier + token * (TAPS - 1) + tap)
-        own = tl.load(inputs + row * CHANNELS + columns, inside & (row < tokens), other=0.0)
-        kept = tl.load(tails + (row - tokens) * CHANNELS + columns, inside & (row >= tokens), other=0.0)
-        total += (own.to(tl.float32) + kept.to(tl.float32)) * tl.load(weight + tap * CHANNELS + columns, inside)
+        source = tl.where(row < tokens, inputs + row * CHANNELS, tails + (row - tokens) * CHANNELS)
+        total += tl.load(source + columns, inside).to(tl.float32) * tl.load(weight + tap * CHANNELS + columns, inside)
     tl.store(output + token * CHANNELS + columns, total * tl.sigmoid(total), inside)
 
 

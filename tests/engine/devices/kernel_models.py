@@ -19,8 +19,12 @@ INTERPRETS_TRITON = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def _attend(query, key, value, query_starts, key_starts, scale, *, end_aligned, before, after):
-    """Each query sees from `before` keys before its diagonal to `after` keys after it."""
+    """Each query sees from `before` keys before its diagonal to `after` keys after it.
+
+    Returns the output, and the logits' log-sum-exps as [heads, queries].
+    """
     output = torch.full_like(query, torch.nan)
+    log_sums = torch.full((query.shape[1], len(query)), torch.nan)
     group = query.shape[1] // key.shape[1]
     for (q0, q1), (k0, k1) in zip(pairwise(query_starts), pairwise(key_starts), strict=True):
         diagonal = torch.arange(q1 - q0)[:, None] + ((k1 - k0) - (q1 - q0) if end_aligned else 0)
@@ -28,8 +32,10 @@ def _attend(query, key, value, query_starts, key_starts, scale, *, end_aligned, 
         seen = (columns >= diagonal - before) & (columns <= diagonal + after)
         keys, values = (each[k0:k1].double().repeat_interleave(group, 1).transpose(0, 1) for each in (key, value))
         logits = query[q0:q1].double().transpose(0, 1) @ keys.mT * scale
-        output[q0:q1] = (logits.masked_fill(~seen, -torch.inf).softmax(-1) @ values).transpose(0, 1)
-    return output
+        logits = logits.masked_fill(~seen, -torch.inf)
+        output[q0:q1] = (logits.softmax(-1) @ values).transpose(0, 1)
+        log_sums[:, q0:q1] = logits.logsumexp(-1)
+    return output, log_sums
 
 
 class TorchNpu(ModuleType):
@@ -106,8 +112,13 @@ class TorchNpu(ModuleType):
             # trap: only the band reads its two limits, and mode 2 is aligned at the start
             before, after = (pre_tockens, next_tockens) if sparse_mode == 4 else (UNLIMITED, 0)
         starts = [0, *actual_seq_qlen], [0, *actual_seq_kvlen]
-        output = _attend(query, key, value, *starts, scale, end_aligned=sparse_mode != 2, before=before, after=after)
-        return output, None, None, None, 0, 0, 0
+        sides = {"end_aligned": sparse_mode != 2, "before": before, "after": after}
+        output, log_sums = _attend(query, key, value, *starts, scale, **sides)
+        # trap: whatever their shape says, each sequence's softmax statistics lie head by head
+        log_sums = torch.cat([log_sums[:, start:end].flatten() for start, end in pairwise(starts[0])])
+        log_sums = log_sums.view(len(query), head_num, 1).expand(-1, -1, 8)
+        peaks = log_sums.floor() - 1  # any split into a maximum and a sum will do
+        return output, peaks, (log_sums - peaks).exp(), None, 0, 0, 0
 
     def npu_rms_norm(self, states, gamma, epsilon=1e-6):
         assert 2 <= states.dim() <= 8 and gamma.dtype in (states.dtype, torch.float32)
@@ -171,16 +182,19 @@ def flash_attention_3(
     softmax_scale=None,
     causal=False,
     window_size=(-1, -1),
+    return_attn_probs=False,
 ):
     """`flash_attn_varlen_func`, after hopper/flash_attn_interface.py in Dao-AILab/flash-attention."""
     assert q.dtype == k.dtype == v.dtype != torch.float32 and q.shape[2] % 8 == 0 and q.shape[2] <= 256
     starts = _check_starts(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     before, after = (UNLIMITED if side < 0 else side for side in (window_size[0], 0 if causal else window_size[1]))
-    return _attend(q, k, v, *starts, softmax_scale or q.shape[2] ** -0.5, end_aligned=True, before=before, after=after)
+    scale = softmax_scale or q.shape[2] ** -0.5
+    result = _attend(q, k, v, *starts, scale, end_aligned=True, before=before, after=after)
+    return result if return_attn_probs else result[0]
 
 
 @contextmanager
-def modelled_gpu(capability=(9, 0), flash_3=None):
+def modelled_gpu(capability=(9, 0), flash_3=None, linear_attention=None):
     """A CudaDevice on the CPU, and the list of the attention kernels that it calls.
 
     Our Triton kernels run under Triton's interpreter where that is on. Otherwise the reference path stands in.
@@ -202,8 +216,8 @@ def modelled_gpu(capability=(9, 0), flash_3=None):
         before, after = (UNLIMITED if side < 0 else side for side in (left, right))
         scale = options.get("scale", query.shape[2] ** -0.5)
         calls.append("flash")
-        output = _attend(query, key, value, *starts, scale, end_aligned=True, before=before, after=after)
-        return output, *[torch.empty(0)] * 4
+        output, log_sums = _attend(query, key, value, *starts, scale, end_aligned=True, before=before, after=after)
+        return output, log_sums, *[torch.empty(0)] * 3
 
     def efficient(query, key, value, bias, q_starts, k_starts, max_q, max_k, dropout, mask, log_sum=False, **options):
         assert bias is None and not dropout and options.keys() <= {"scale", "window_size"}
@@ -214,7 +228,8 @@ def modelled_gpu(capability=(9, 0), flash_3=None):
         before = options.get("window_size", UNLIMITED) - 1  # trap: unlike flash, it counts the query's own key
         scale, after = options.get("scale", query.shape[3] ** -0.5), 0 if mask else UNLIMITED
         calls.append("efficient")
-        output = _attend(query[0], key[0], value[0], *starts, scale, end_aligned=mask == 2, before=before, after=after)
+        sides = {"end_aligned": mask == 2, "before": before, "after": after}
+        output, _ = _attend(query[0], key[0], value[0], *starts, scale, **sides)
         return output[None], *[torch.empty(0)] * 3, max_q, max_k
 
     runtime = {"current_device": lambda: 0, "get_device_capability": lambda device: capability}
@@ -225,7 +240,10 @@ def modelled_gpu(capability=(9, 0), flash_3=None):
     ):
         device = type("ModelledGpu", (cuda.CudaDevice,), plain)()
     device.torch_device = torch.device("cpu")
-    with torch.library._scoped_library("aten", "IMPL") as library:
+    with (
+        torch.library._scoped_library("aten", "IMPL") as library,
+        mock.patch.object(cuda, "_linear_attention", lambda: linear_attention),
+    ):
         library.impl("_flash_attention_forward", flash, "CPU")
         library.impl("_efficient_attention_forward", efficient, "CPU")
         yield device, calls

@@ -1,17 +1,20 @@
 """CudaDevice against a model of torch's GPU kernels."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mindspeed_reward.engine.devices import cuda
 from mindspeed_reward.engine.devices.self_check import check_kernels, verified
+from mindspeed_reward.engine.packing.spans import Segment, by_level
 from tests.engine.devices.kernel_models import flash_attention_3, modelled_gpu
-from tests.engine.devices.trees import assert_attends_rightly, group, inputs_for, trees
+from tests.engine.devices.recurrences import assert_recurs_rightly, chunk_gated_delta_rule, delta_net, recurrences
+from tests.engine.devices.trees import assert_attends_rightly, group, inputs_for, sharing_every_prefix, trees
 
 KERNELS = {torch.float32: "efficient", torch.bfloat16: "flash"}
 
@@ -32,15 +35,42 @@ def test_what_flash_attention_cannot_take(capability, size, kernels):
     assert calls == kernels
 
 
-@given(spans=trees(), with_log_sum=st.booleans())
-def test_flash_attention_3_takes_the_place_of_torchs(spans, with_log_sum):
-    def flash_3(*arguments, **options):
-        output = flash_attention_3(*arguments, **options)
-        return (output, None) if with_log_sum else output
+def early_flash_attention_3(*arguments, softmax_scale, causal, window_size):
+    options = {"softmax_scale": softmax_scale, "causal": causal, "window_size": window_size}
+    return flash_attention_3(*arguments, **options, return_attn_probs=True)
 
+
+@given(spans=trees(), flash_3=st.sampled_from([flash_attention_3, early_flash_attention_3]))
+def test_flash_attention_3_takes_the_place_of_torchs(spans, flash_3):
     with modelled_gpu(flash_3=flash_3) as (device, calls):
         assert_attends_rightly(device, spans, torch.bfloat16)
     assert not calls
+
+
+@given(spans=trees(), flash_3=st.sampled_from([None, flash_attention_3, early_flash_attention_3]))
+def test_any_tree_can_attend_in_two_parts(spans, flash_3):
+    with modelled_gpu(flash_3=flash_3) as (device, _), sharing_every_prefix():
+        assert_attends_rightly(device, spans, torch.bfloat16)
+
+
+@settings(max_examples=20)
+@given(segments=recurrences(), dtype=st.sampled_from(list(KERNELS)))
+def test_flash_linear_attention_takes_each_level_of_a_tree_in_half_precision(segments, dtype):
+    library = mock.Mock(side_effect=chunk_gated_delta_rule)
+    with modelled_gpu(linear_attention=library) as (device, _):
+        assert_recurs_rightly(device, segments, dtype)
+    assert library.call_count == (0 if dtype == torch.float32 else len(by_level(segments)))
+
+
+@pytest.mark.parametrize("fault", [{}, {"initial_state": None}, {"unknown_option": 1}], ids=str)
+def test_a_wrong_flash_linear_attention_gives_way_to_torch(fault, caplog):
+    library = mock.Mock(side_effect=lambda **options: chunk_gated_delta_rule(**options | fault))
+    with modelled_gpu(linear_attention=library) as (device, _):
+        device = verified(device, torch.bfloat16, 16, delta_net(12, 20))
+        library.reset_mock()
+        assert_recurs_rightly(device, [Segment(0, 5, 0, 2), Segment(5, 9, 2)], torch.bfloat16)
+    assert library.called == (not fault)
+    assert [text.startswith("The optional delta-rule library") for text in caplog.messages] == [True] * len(fault)
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [((8, 0), torch.bfloat16), ((9, 0), torch.float32)])
@@ -81,7 +111,7 @@ def test_copies_of_shared_keys_are_bounded(monkeypatch):
 @pytest.mark.parametrize("dtype", KERNELS)
 def test_every_kernel_passes_the_self_check(dtype):
     with modelled_gpu() as (device, _):
-        assert [check for check in check_kernels(device, dtype, 16) if not check.passed] == []
+        assert [check for check in check_kernels(device, dtype, 16, delta_net(12, 20)) if not check.passed] == []
 
 
 @pytest.mark.parametrize("dtype", KERNELS)

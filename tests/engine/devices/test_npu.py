@@ -6,10 +6,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mindspeed_reward.engine.devices import npu
@@ -18,7 +19,8 @@ from mindspeed_reward.engine.devices.self_check import check_kernels
 from mindspeed_reward.engine.packing.spans import AttentionSpans, Span
 from mindspeed_reward.errors import ConfigError, RefusedError
 from tests.engine.devices.kernel_models import modelled_npu
-from tests.engine.devices.trees import assert_attends_rightly, group, trees
+from tests.engine.devices.recurrences import assert_recurs_rightly, delta_net, recurrences
+from tests.engine.devices.trees import assert_attends_rightly, group, sharing_every_prefix, trees
 
 DTYPES = [torch.float32, torch.bfloat16]
 
@@ -41,14 +43,39 @@ def test_any_tree_takes_one_call(device, torch_npu, spans, dtype, kv_heads):
     assert len(torch_npu.calls) == any(span.queries for span in spans.spans)
 
 
+@given(spans=trees(), dtype=st.sampled_from(DTYPES), most_sequences=st.sampled_from([2, 1024]))
+def test_any_tree_can_attend_in_two_parts(device, spans, dtype, most_sequences):
+    with sharing_every_prefix(), mock.patch.object(npu, "_MOST_SEQUENCES", most_sequences):
+        assert_attends_rightly(device, spans, dtype)
+
+
+def test_each_long_prompt_is_read_once_under_a_short_system_prompt(device, torch_npu):
+    """As a micro-batch has them, a prompt and its first response are one span."""
+    spans, system = [Span(20, [(0, 20)])], (0, 20)
+    for start in (20, 1220):
+        spans.append(Span(1010, [system, (start, start + 1010)]))
+        own_rows = range(start + 1010, start + 1200, 10)
+        spans += [Span(10, [system, (start, start + 1000), (own, own + 10)]) for own in own_rows]
+    torch_npu.calls.clear()
+    assert_attends_rightly(device, AttentionSpans(spans), torch.float32)
+    assert torch_npu.calls == [(41, 20 + 2 * (1030 + 190)), (1, 1020), (1, 1020)]
+
+
+@settings(max_examples=20)
+@given(segments=recurrences(), dtype=st.sampled_from(DTYPES))
+def test_the_delta_rule_over_any_tree_is_right(device, segments, dtype):
+    assert_recurs_rightly(device, segments, dtype)
+
+
 def test_more_sequences_than_a_call_takes(device, torch_npu):
     torch_npu.calls.clear()
     assert_attends_rightly(device, group(3, 1100, 2), torch.float32)
     assert [sequences for sequences, _ in torch_npu.calls] == [1024, 77]
 
 
-def test_more_keys_than_a_call_takes(device, torch_npu):
+def test_more_keys_than_a_call_takes(device, torch_npu, monkeypatch):
     """Few tokens, but each response's keys include the prompt's."""
+    monkeypatch.setattr(device, "attends_in_parts", False)
     torch_npu.calls.clear()
     spans = AttentionSpans([Span(1, [(0, 20_000), (20_000 + index, 20_001 + index)]) for index in range(60)])
     queries, keys = torch.zeros(60, 1, 1), torch.zeros(20_060, 1, 1)
@@ -70,7 +97,7 @@ def test_a_head_too_large_for_the_kernel(device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_kernel_passes_the_self_check(device, dtype):
-    assert [check for check in check_kernels(device, dtype, 16) if not check.passed] == []
+    assert [check for check in check_kernels(device, dtype, 16, delta_net(12, 20)) if not check.passed] == []
 
 
 def test_inputs_that_the_operators_refuse(device):

@@ -1,12 +1,15 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from mindspeed_reward.engine.devices.npu import NpuDevice
 from mindspeed_reward.engine.devices.self_check import verified
+from mindspeed_reward.engine.packing.spans import NO_STATE, Segment
 from mindspeed_reward.errors import RankError
 from tests.engine.devices.kernel_models import modelled_npu
+from tests.engine.devices.recurrences import assert_recurs_rightly, delta_net
 from tests.engine.devices.trees import assert_attends_rightly, group
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -48,6 +51,38 @@ def test_a_window_that_is_off_by_one_is_found(torch_npu, dtype, error, caplog):
 
     verified(OffByOne(for_megatron=False), dtype, 128)
     assert "The attention kernel" in caplog.text
+
+
+def test_softmax_sums_in_another_order_turn_off_attention_in_two_parts(torch_npu, dtype, caplog):
+    sound = torch_npu.npu_fusion_attention
+
+    def token_by_token(*arguments, actual_seq_qlen, **options):
+        output, *statistics = sound(*arguments, actual_seq_qlen=actual_seq_qlen, **options)[:3]
+        lengths = np.diff([0, *actual_seq_qlen]).tolist()
+        by_head = ([part.reshape(-1, len(part), 8) for part in each.split(lengths)] for each in statistics)
+        return output, *(torch.cat(parts, dim=1).transpose(0, 1) for parts in by_head)
+
+    torch_npu.npu_fusion_attention = token_by_token
+    device = verified(NpuDevice(for_megatron=False), dtype, 16)
+    (warning,) = caplog.messages
+    assert "copied for each response" in warning
+    torch_npu.calls.clear()
+    assert_attends_rightly(device, group(300, 40, 2), dtype)
+    assert len(torch_npu.calls) == 1
+
+
+@pytest.mark.parametrize("fault", ["starts from zeros", "keeps no state"])
+def test_a_wrong_delta_rule_is_replaced(torch_npu, dtype, fault, caplog):
+    class Faulty(NpuDevice):
+        def prepare_delta_rule(self, segments, dtype, head_size):
+            if fault == "starts from zeros":
+                segments = [segment._replace(source=NO_STATE) for segment in segments]
+            rule = super().prepare_delta_rule(segments, dtype, head_size)
+            return rule if fault == "starts from zeros" else lambda *inputs: rule(*inputs[:-1], inputs[-1].clone())
+
+    device = verified(Faulty(for_megatron=False), dtype, 16, delta_net(128, 128))
+    assert [message.split()[1] for message in caplog.messages] == ["delta-rule"]
+    assert_recurs_rightly(device, [Segment(0, 5, 0, 2), Segment(5, 9, 2)], dtype)
 
 
 def test_only_the_wrong_kernel_is_replaced(torch_npu, dtype, caplog):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from mindspeed_reward.engine.devices.self_check import check_kernels
 from tests.engine.devices.kernel_models import INTERPRETS_TRITON, modelled_gpu
+from tests.engine.devices.recurrences import delta_net
 
 if not INTERPRETS_TRITON:
     pytest.skip("needs Triton, and TRITON_INTERPRET=1", allow_module_level=True)
@@ -61,12 +62,29 @@ def test_rotation_is_a_complex_product_and_leaves_the_values_alone(dtype, with_n
     assert torch.equal(both[:, 1], before[:, 1])
 
 
+@DTYPES
+@pytest.mark.parametrize(("tokens", "channels"), [(1, 6), (5, 1100)])
+def test_the_convolution_goes_on_from_its_tail(dtype, tokens, channels):
+    rows, weight = noise(3 + tokens, channels, dtype=dtype), noise(4, channels)
+    expected = F.silu(F.conv1d(rows.double().T, weight.double().T[:, None], groups=channels)).T
+    earlier = (torch.arange(tokens)[:, None] + torch.arange(-3, 0)) % (tokens + 3)
+    assert_rounded_once(triton_kernels.convolve(rows[3:], rows[:3], earlier, weight), expected, dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize(("tokens", "heads", "size"), [(0, 2, 8), (3, 5, 20), (2, 40, 128)])
+def test_the_gated_norm(dtype, tokens, heads, size):
+    (states, gate), weight = noise(2, tokens, heads, size, dtype=dtype), noise(size)
+    expected = F.rms_norm(states.double(), [size], weight.double(), 0.1) * F.silu(gate.double())
+    assert_rounded_once(triton_kernels.gated_rms_norm(states, gate, weight, 0.1), expected, dtype)
+
+
 @pytest.mark.full
 @DTYPES
 def test_they_pass_the_self_check(dtype):
     with modelled_gpu() as (device, _):
-        checks = check_kernels(device, dtype, 128)
-    assert len(checks) == 6 and [check for check in checks if not check.passed] == []
+        checks = check_kernels(device, dtype, 128, delta_net(128, 128))
+    assert len(checks) == 10 and [check for check in checks if not check.passed] == []
 
 
 def test_an_8b_layer_moves_at_most_200_kb_a_token():
@@ -80,6 +98,16 @@ def test_an_8b_layer_moves_at_most_200_kb_a_token():
     assert 150_000 < moved <= 200_000
 
 
+@pytest.mark.parametrize("response", [300, 30])
+def test_a_long_shared_prompt_is_not_copied_for_each_response(response):
+    moved = {}
+    for in_parts in (False, True):
+        trace, tokens = trace_layers(groups=2, prompt=8000, response=response, in_parts=in_parts)
+        moved[in_parts] = sum(size for _, size in trace.kernels) // tokens
+    print(f"Responses of {response}: {moved[True]:,} bytes a token, and {moved[False]:,} with a copy for each")
+    assert moved[True] <= 200_000 < moved[False]  # the bound for short prompts, above
+
+
 def test_they_compile_for_sm_90(tmp_path):
     result = subprocess.run(
         [sys.executable, "-m", "tests.engine.devices.traced_layer"],
@@ -88,4 +116,5 @@ def test_they_compile_for_sm_90(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert result.stdout.split() == ["_norm", "_rotate", "_rotate", "_norm", "_swiglu", "_rotate"] * 2, result.stderr
+    kernels = ["_norm", "_rotate", "_rotate", "_norm", "_swiglu", "_rotate", "_convolve", "_gated_norm"]
+    assert result.stdout.split() == kernels * 2, result.stderr

@@ -18,7 +18,15 @@ from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.errors import RankError
 from mindspeed_reward.scorers.model import ModelSettings
 from tests.engine.devices.kernel_models import modelled_gpu, modelled_npu
-from tests.engine.devices.trees import TOLERANCES, assert_attends_rightly, group, inputs_for, trees
+from tests.engine.devices.recurrences import assert_recurs_rightly, chunk_gated_delta_rule, delta_net, recurrences
+from tests.engine.devices.trees import (
+    TOLERANCES,
+    assert_attends_rightly,
+    group,
+    inputs_for,
+    sharing_every_prefix,
+    trees,
+)
 from tests.engine.rows import last_tokens, outputs_of
 from tests.tiny_models import FAMILIES, reference_scores, save_tiny_model
 
@@ -50,6 +58,10 @@ def real_device(request):
     return open_device(request.param, 0)
 
 
+def kernel_warnings(caplog):
+    return [record.message for record in caplog.records if record.name.startswith("mindspeed_reward.engine.devices")]
+
+
 def assert_scores_match(device, model, dtype):
     """In bfloat16, we may be as far from float32's scores as transformers is, three times over."""
     folder, references = model
@@ -62,29 +74,34 @@ def assert_scores_match(device, model, dtype):
 
 
 @DTYPES
-def test_on_a_model_of_the_npu(model, dtype):
-    with modelled_npu() as torch_npu:
+def test_on_a_model_of_the_npu(model, dtype, caplog):
+    with modelled_npu() as torch_npu, sharing_every_prefix():
         assert_scores_match(NpuDevice(for_megatron=False), model, dtype)
-    assert torch_npu.calls
+    assert torch_npu.calls and not kernel_warnings(caplog)
 
 
 @DTYPES
-def test_on_a_model_of_a_gpu(model, dtype):
-    with modelled_gpu() as (device, calls):
+def test_on_a_model_of_a_gpu(model, dtype, caplog):
+    with modelled_gpu(linear_attention=chunk_gated_delta_rule) as (device, calls), sharing_every_prefix():
         assert_scores_match(device, model, dtype)
-    assert calls
+    assert calls and not kernel_warnings(caplog)
 
 
 @DTYPES
 def test_on_a_real_device(real_device, model, dtype, caplog):
     assert_scores_match(real_device, model, dtype)
-    assert "reference path" not in caplog.text
+    assert not kernel_warnings(caplog)
 
 
 @DTYPES
 @pytest.mark.parametrize("head_size", [64, 128])
 def test_a_real_devices_kernels(real_device, dtype, head_size):
-    assert [check for check in check_kernels(real_device, dtype, head_size) if not check.passed] == []
+    checks = check_kernels(real_device, dtype, head_size, delta_net(head_size, head_size))
+    assert [check for check in checks if not check.passed] == []
+    assert_attends_rightly(real_device, group(3000, 8, 40), dtype, head_size)
+    settings(max_examples=10)(
+        given(recurrences())(lambda segments: assert_recurs_rightly(real_device, segments, dtype, 64, head_size))
+    )()
     assert_attends_rightly(real_device, group(3, 1100, 2), dtype, head_size)
     assert_attends_rightly(real_device, group(2100, 2, 70, window=300), dtype, head_size)
     settings(max_examples=30)(

@@ -63,13 +63,21 @@ class Trace(TorchDispatchMode):
         return stand_in
 
 
-def trace_layers(dtype=torch.bfloat16, layers=(1,)):
-    """Groups of 8 responses as in long-answers, half of whose prompts are in the cache. Returns the tokens too."""
+def modelled_gpu_on_meta():
     with modelled_gpu() as (device, _):
         device.__class__, device.torch_device = cuda.CudaDevice, META
-    rows = [np.array([group] * 210 + [100 + row] * 300, np.int32) for group in range(6) for row in range(8)]
+    return device
+
+
+def trace_layers(dtype=torch.bfloat16, layers=(1,), *, groups=6, prompt=210, response=300, in_parts=True):
+    """Groups of 8 responses, by default as in long-answers. Half of the prompts are cached. Returns the tokens too."""
+    device = modelled_gpu_on_meta()
+    device.attends_in_parts = in_parts
+    rows = [
+        np.array([group] * prompt + [100 + row] * response, np.int32) for group in range(groups) for row in range(8)
+    ]
     directory = PrefixCache(2**15)
-    earlier = [np.append(row[:210], np.int32(ending)) for row in rows[::16] for ending in (50, 51)]
+    earlier = [np.append(row[:prompt], np.int32(ending)) for row in rows[::16] for ending in (50, 51)]
     list(plan_micro_batches(PrefixTree.build(earlier), device.token_budget, directory))
     (batch,) = plan_micro_batches(PrefixTree.build(rows), device.token_budget, directory)
 
@@ -92,10 +100,25 @@ def trace_layers(dtype=torch.bfloat16, layers=(1,)):
     return trace, len(batch.tokens)
 
 
+def trace_recurrent_kernels(dtype):
+    """The launches of our two kernels for recurrent layers, at the sizes of Qwen3.5-9B."""
+    device, trace = modelled_gpu_on_meta(), Trace()
+    inputs, heads = (
+        torch.empty(100, 8192, dtype=dtype, device=META),
+        torch.empty(100, 32, 128, dtype=dtype, device=META),
+    )
+    earlier = torch.empty(100, 3, dtype=torch.int64, device=META)
+    stand_ins = {name: trace.standing_in_for(getattr(triton_kernels, name)) for name in ("_convolve", "_gated_norm")}
+    with mock.patch.multiple(triton_kernels, **stand_ins):
+        device.convolve(inputs, inputs[:4], earlier, torch.empty(4, 8192, device=META))
+        device.gated_rms_norm(heads, heads, torch.empty(128, device=META), 1e-6)
+    return trace
+
+
 def compile_for_hopper(kernel, arguments, warps):
     from triton.backends.compiler import GPUTarget
 
-    types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", float: "fp32", int: "i32"}
+    types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", float: "fp32", int: "i32"}
     signature, constants = {}, {}
     for parameter, value in zip(kernel.params, arguments, strict=True):
         if parameter.is_constexpr or value is None:
@@ -108,7 +131,7 @@ def compile_for_hopper(kernel, arguments, warps):
 
 if __name__ == "__main__":
     for dtype in (torch.float32, torch.bfloat16):
-        for launch in trace_layers(dtype, layers=(0,))[0].launches:
+        for launch in trace_layers(dtype, layers=(0,))[0].launches + trace_recurrent_kernels(dtype).launches:
             built = compile_for_hopper(*launch)
             assert built.asm["cubin"] and ".target sm_90" in built.asm["ptx"]
             print(built.name)

@@ -1,9 +1,12 @@
 """Random prefix trees, and their attention by torch's own, one span at a time."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 
+from mindspeed_reward.engine.devices import varlen
 from mindspeed_reward.engine.packing.spans import AttentionSpans, Span
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
@@ -24,6 +27,11 @@ def trees(draw, longest=12):
 def group(prompt, responses, length, window=None):
     own = [(prompt + length * index, prompt + length * (index + 1)) for index in range(responses)]
     return AttentionSpans([Span(prompt, [(0, prompt)]), *(Span(length, [(0, prompt), run]) for run in own)], window)
+
+
+def sharing_every_prefix():
+    """Accelerators then attend in two parts wherever two spans have one key in common."""
+    return mock.patch.multiple(varlen, _FEWEST_KEYS_SAVED=1, _KEYS_PER_MIXED_QUERY=0)
 
 
 def inputs_for(spans, dtype, heads=4, kv_heads=2, size=8):
