@@ -12,11 +12,13 @@ from benchmarks.workloads import Row, token_lists
 from mindspeed_reward import Pipeline
 from mindspeed_reward.errors import RowError
 from mindspeed_reward.jobs.bench.peers import PEER_BATCH, TransformersPeer, VllmPeer
-from mindspeed_reward.tokens.encoding import load_tokenizer
+from mindspeed_reward.tokens.loading import load_tokenizer
 
 
 @dataclass(frozen=True)
 class Setup:
+    """The model, and how a contender is to run it."""
+
     folder: Path
     dtype: str
     device: str
@@ -28,6 +30,8 @@ class Setup:
 
 
 class Contender(Protocol):
+    """One engine under test. `way` is its name in the report, as one engine may be run in several ways."""
+
     def score(self, rows: Sequence[Row], way: str) -> list[float] | None:
         """None from one that only reads the tokens."""
 
@@ -35,6 +39,8 @@ class Contender(Protocol):
 
 
 class Ours:
+    """Our `model` scorer, through a pipeline."""
+
     def __init__(self, setup: Setup) -> None:
         scorer = {"type": "model", "model": str(setup.folder), "dtype": setup.dtype, "device": setup.device}
         self._pipeline = Pipeline.from_config(
@@ -53,13 +59,15 @@ class Ours:
 
 
 class OursThroughTransformers(Ours):
-    """As every family without tuned layers runs."""
+    """Our prefix tree over transformers' own layers, as every family without tuned layers runs."""
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(replace(setup, settings=setup.settings | {"engine": "transformers"}))
 
 
 class Transformers:
+    """transformers: one row at a time, in batches sorted by length, or in batches as they come."""
+
     def __init__(self, setup: Setup) -> None:
         import torch
 
@@ -76,6 +84,8 @@ class Transformers:
 
 
 class Vllm:
+    """vLLM as a pooling model, with prefix caching."""
+
     def __init__(self, setup: Setup) -> None:
         self._tokenizer = load_tokenizer(setup.folder)
         self._peer = VllmPeer(setup.folder, setup.dtype)

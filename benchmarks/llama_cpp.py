@@ -11,7 +11,7 @@ import httpx
 from benchmarks.contenders import Setup
 from benchmarks.workloads import Row, token_lists
 from mindspeed_reward.errors import ModelError, RewardError, import_extra
-from mindspeed_reward.tokens.encoding import load_tokenizer
+from mindspeed_reward.tokens.loading import load_tokenizer
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _LONGEST_ROW = 8192

@@ -1,6 +1,7 @@
-"""Time from rows of text to scores: ours against transformers, llama.cpp, vLLM and the hardware's limit.
+"""Time from rows of text to scores: ours against transformers, other engines and the hardware's limit.
 
     python -m benchmarks.speed DATA_FOLDER
+    python -m benchmarks.speed DATA_FOLDER --shape qwen3.5-small --workloads short-answers
     python -m benchmarks.speed --rows my_rows.jsonl --model my/reward-model
 
 It prints a table, and writes speed.md, speed.json and speed.png. The exit status is 1 if our scores are not right.
@@ -25,18 +26,21 @@ import torch
 
 from benchmarks.contenders import Ours, OursThroughTransformers, Process, Setup, Transformers, Vllm
 from benchmarks.llama_cpp import LlamaCpp
+from benchmarks.peers import OpenVino
 from benchmarks.speed_report import Measurement, check_scores, draw, render
 from benchmarks.workloads import BACKBONE, RECIPES, Row, Workload, load_workload, own_workload
 from mindspeed_reward.engine.checkpoints.families import read_shape
+from mindspeed_reward.engine.checkpoints.hub import locate_model
 from mindspeed_reward.engine.devices import open_device
 from mindspeed_reward.engine.packing.micro_batches import plan_micro_batches
 from mindspeed_reward.engine.packing.prefix_cache import PrefixCache
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.errors import ConfigError, RefusedError
 from mindspeed_reward.jobs.bench.limit import DistinctTokens, least_arithmetic, product_rates
-from mindspeed_reward.jobs.bench.models import benchmark_model
+from mindspeed_reward.jobs.bench.models import SHAPES, benchmark_model, save_seeded_model
 from mindspeed_reward.sample import Sample
-from mindspeed_reward.tokens.encoding import Encoder, load_tokenizer
+from mindspeed_reward.tokens.encoding import Encoder
+from mindspeed_reward.tokens.loading import load_tokenizer
 
 # Each contender's process. Our ways have one each, or one would find another's keys in its cache.
 CONTENDERS = {
@@ -47,6 +51,7 @@ CONTENDERS = {
     "transformers-sorted": ("transformers", Transformers),
     "transformers-padded": ("transformers", Transformers),
     "llama.cpp": ("llama.cpp", LlamaCpp),
+    "openvino": ("openvino", OpenVino),  # in float32 only
     "vllm": ("vllm", Vllm),
 }
 
@@ -71,6 +76,7 @@ class Race:
     def run(self, workload: Workload) -> Measurement:
         alone_too = workload.name == "few-shot" or workload.name not in RECIPES
         ways = [way for way in self._contenders if way != "ours-single" or alone_too]
+        ways = [way for way in ways if way != "openvino" or self._setup.dtype == "float32"]
         self._distinct.add(self._prepare(workload.warm_up)[0])
         for way in ways:
             self._process(way).time(workload.warm_up, way)
@@ -135,11 +141,13 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     source.add_argument("data", nargs="?", type=Path, help="the folder of the workloads' files")
     source.add_argument("--rows", type=Path, help="your own rows, in place of the workloads")
     parser.add_argument("--model", default=BACKBONE, help="a reward model, or a language model to give a seeded head")
+    parser.add_argument("--shape", choices=SHAPES, help="seeded weights of this shape, with --model's tokenizer")
     parser.add_argument("--workloads", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="default: all that can run here")
     parser.add_argument("--dtypes", nargs="+", choices=("float32", "bfloat16"), help="default: those the device has")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--problems", type=int, help="prompts in a round, in place of each workload's own number")
+    parser.add_argument("--scale", type=float, default=1, help="or this share of each workload's own number")
     parser.add_argument("--device", default="auto", choices=("auto", "cpu", "cuda", "npu"))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--llama-server", default="llama-server", help="llama.cpp's server; default: from PATH")
@@ -150,13 +158,19 @@ def _parse(words: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _choose_contenders(asked: Sequence[str] | None, device: str, llama_server: str | None) -> list[str]:
+def _choose_contenders(
+    asked: Sequence[str] | None, device: str, llama_server: str | None, is_hybrid: bool
+) -> list[str]:
     absent = {}
     if device != "cpu" or not llama_server:
         absent["llama.cpp"] = (
             "it is a peer on a CPU, and needs --llama-server. To install it: "
             "micromamba create -p DIR -c conda-forge 'llama.cpp=*=cpu*'"
         )
+    if device != "cpu" or not find_spec("openvino"):
+        absent["openvino"] = "it is a peer on a CPU, and needs the openvino package"
+    if is_hybrid:
+        absent |= dict.fromkeys(("llama.cpp", "openvino"), "the benchmark cannot convert recurrent layers for it")
     if device != "cuda" or not find_spec("vllm"):
         absent["vllm"] = "it is a peer on a GPU, and needs the vllm package"
     for name, reason in absent.items():
@@ -173,21 +187,34 @@ def _default_dtypes(device: str) -> list[str]:
     return ["float32", "bfloat16"] if native else ["float32"]
 
 
+def _model_folder(arguments: argparse.Namespace, scratch: Path) -> Path:
+    if arguments.shape is None:
+        return benchmark_model(arguments.model, scratch)
+    tokenizer = load_tokenizer(locate_model(arguments.model))
+    fields = SHAPES[arguments.shape] | {"vocab_size": len(tokenizer)}
+    folder = save_seeded_model(scratch / "model", fields, torch.device("cpu"))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
 def run(arguments: argparse.Namespace, scratch: Path) -> list[Measurement]:
     size = arguments.rounds, arguments.problems
     if arguments.rows:
         workloads = [own_workload(arguments.rows, *size)]
     else:
-        workloads = [load_workload(name, arguments.data, *size) for name in dict.fromkeys(arguments.workloads)]
+        workloads = [
+            load_workload(name, arguments.data, *size, scale=arguments.scale, model=arguments.model)
+            for name in dict.fromkeys(arguments.workloads)
+        ]
     device = open_device(arguments.device)
     kind, llama_server = device.torch_device.type, shutil.which(arguments.llama_server)
-    contenders = _choose_contenders(arguments.contenders, kind, llama_server)
     torch.set_num_threads(arguments.threads)
-    folder = benchmark_model(arguments.model, scratch)
+    folder = _model_folder(arguments, scratch)
+    contenders = _choose_contenders(arguments.contenders, kind, llama_server, bool(read_shape(folder).delta_net))
     machine = {
         "device": device.describe(),
         "threads": arguments.threads,
-        "model": arguments.model,
+        "model": arguments.shape or arguments.model,
         "rounds": arguments.rounds,
         **{library: version(library) for library in ("torch", "transformers", "megatron-core")},
     }

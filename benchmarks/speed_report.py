@@ -97,6 +97,7 @@ def render(machine: Mapping[str, Any], results: Sequence[Measurement]) -> str:
             "x transformers at its best": _shown(_ratio(result.best_peer(), ours), "{:.2f}"),
             "x padded batches": _shown(_ratio(of("transformers-padded"), ours), "{:.2f}"),
             "x llama.cpp": _shown(_ratio(of("llama.cpp"), ours), "{:.2f}"),
+            "x OpenVINO": _shown(_ratio(of("openvino"), ours), "{:.2f}"),
             "x vLLM": _shown(_ratio(of("vllm"), ours), "{:.2f}"),
             "of the limit": _shown(_ratio(_limit_seconds(result, results), ours), "{:.0%}"),
             "their layers on our tree, x their best": _shown(untuned, "{:.2f}"),

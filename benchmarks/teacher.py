@@ -3,7 +3,7 @@
     python -m benchmarks.teacher DATA_FOLDER
 
 The `model` scorer runs on the same rows, so that both shares of the hardware's limit come from one run. The exit status
-is 1 if a contender's log-probabilities differ from transformers'.
+is 1 if our log-probabilities differ from transformers'.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -21,6 +22,7 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import Ours, Process, Setup
+from benchmarks.peers import Ctranslate2
 from benchmarks.workloads import BACKBONE, RECIPES, Row, Workload, load_workload, token_lists
 from mindspeed_reward import Pipeline
 from mindspeed_reward.engine.checkpoints.families import read_shape
@@ -94,14 +96,12 @@ class Ctranslate2Teacher:
     """`score_batch` has no top K, so it does less than the others."""
 
     def __init__(self, setup: Setup) -> None:
-        from benchmarks.ctranslate2_peer import Ctranslate2Peer
-
         self._tokenizer = load_tokenizer(setup.folder)
-        self._peer = Ctranslate2Peer(setup.folder, setup.scratch, setup.threads)
+        self._peer = Ctranslate2(setup)
 
     def score(self, rows: Sequence[Row], way: str) -> list[Any]:
         sequences, starts = tokenized(self._tokenizer, rows)
-        found = self._peer.log_probabilities(sequences)
+        found = self._peer.log_probabilities(sequences, 1 if way == "ctranslate2-single" else PEER_BATCH)
         return [np.asarray(values)[start - 1 :, None] for values, start in zip(found, starts, strict=True)]
 
     def close(self) -> None:
@@ -113,7 +113,8 @@ CONTENDERS: dict[str, Any] = {
     "model": Ours,
     "transformers-single": TransformersTeacher,
     "transformers-sorted": TransformersTeacher,
-    "ctranslate2": Ctranslate2Teacher,
+    "ctranslate2-single": Ctranslate2Teacher,
+    "ctranslate2-sorted": Ctranslate2Teacher,
 }
 
 
@@ -140,7 +141,7 @@ class Limit:
 
 
 def race(workload: Workload, processes: dict[str, Process], limit: Limit) -> bool:
-    """Print the workload's figures. Returns whether all the log-probabilities agree."""
+    """Print the workload's figures. Returns whether our log-probabilities are right."""
     limit.operations(workload.warm_up)
     for way, process in processes.items():
         process.time(workload.warm_up, way)
@@ -156,19 +157,20 @@ def race(workload: Workload, processes: dict[str, Process], limit: Limit) -> boo
             seconds[way].append(elapsed)
             tables[way] += found or []
         for way, operations in limit.operations(rows).items():
-            rates[way].append(operations / seconds[way][-1])
+            if way in ways:
+                rates[way].append(operations / seconds[way][-1])
 
     print(f"\n{workload.name}: {len(workload.rounds[0])} rows a round, at a limit of {best_rate / 1e9:.0f} GFLOP/s\n")
     print("| contender | seconds | times the teacher's | share of the limit | largest difference |")
     print("|---|---|---|---|---|")
-    reference = tables["transformers-single"]
+    reference = tables[next((way for way in ways if way.startswith("transformers")), "teacher")]
     differences = {way: _largest_difference(tables[way], reference) for way in ways if way != "model"}
     for way in ways:
         ratio = median(np.divide(seconds[way], seconds["teacher"]))
-        share = f"{median(rates[way]) / best_rate:.1%}" if way in rates else ""
+        share = f"{median(rates[way]) / best_rate:.1%}" if way in ("teacher", "model") else ""
         difference = f"{differences[way]:.1e}" if way in differences else ""
         print(f"| {way} | {median(seconds[way]):.2f} | {ratio:.2f} | {share} | {difference} |", flush=True)
-    return max(differences.values()) <= TOLERANCE
+    return differences["teacher"] <= TOLERANCE
 
 
 def _largest_difference(tables: list[Any], reference: list[Any]) -> float:
@@ -181,12 +183,16 @@ def main(words: Sequence[str] | None = None) -> int:
     parser.add_argument("data", type=Path, help="the folder of the workloads' files")
     parser.add_argument("--model", default=BACKBONE, help="a language model")
     parser.add_argument("--workloads", nargs="+", choices=RECIPES, default=["nothing-shared", "long-answers"])
-    parser.add_argument("--without", nargs="+", choices=["transformers-sorted", "ctranslate2"], default=[])
+    parser.add_argument("--without", nargs="+", choices=list(CONTENDERS)[1:], default=[], help="contenders")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--problems", type=int, help="prompts in a round, in place of each workload's own number")
+    parser.add_argument("--scale", type=float, default=1, help="or this share of each workload's own number")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     arguments = parser.parse_args(words)
 
+    if not find_spec("ctranslate2"):
+        print("CTranslate2 is left out: it needs the ctranslate2 package", file=sys.stderr)
+        arguments.without += [way for way in CONTENDERS if way.startswith("ctranslate2")]
     torch.set_num_threads(arguments.threads)
     print(f"{open_device('cpu').describe()}, {arguments.threads} threads, float32, top {TOP_K}")
     folder = locate_model(arguments.model)
@@ -200,10 +206,11 @@ def main(words: Sequence[str] | None = None) -> int:
         }
         processes = {way: started[build] for way, build in contenders.items()}
         limit = Limit(folder)
-        agree = [
-            race(load_workload(name, arguments.data, arguments.rounds, arguments.problems), processes, limit)
-            for name in arguments.workloads
-        ]
+        agree = []
+        for name in arguments.workloads:
+            size = arguments.rounds, arguments.problems
+            workload = load_workload(name, arguments.data, *size, scale=arguments.scale, model=arguments.model)
+            agree.append(race(workload, processes, limit))
     return int(not all(agree))
 
 

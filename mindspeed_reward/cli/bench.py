@@ -14,7 +14,10 @@ if TYPE_CHECKING:
     from mindspeed_reward.jobs.bench.job import Report
     from mindspeed_reward.jobs.bench.speed import Speed
 
-_SHAPE_HELP = "Seeded weights: small (the default on a CPU), qwen3-0.6b, qwen3-4b or qwen3-8b (the default elsewhere)."
+_SHAPE_HELP = (
+    "Seeded weights: small (the default on a CPU), qwen3-0.6b, qwen3-4b, qwen3-8b (the default elsewhere), "
+    "qwen3.5-small or qwen3.5-9b."
+)
 
 
 def command(

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.speed_report import Measurement, check_scores, draw, render
-from benchmarks.workloads import load_workload
+from benchmarks.workloads import load_workload, token_lists
 from mindspeed_reward.engine.checkpoints.families import read_shape
 from mindspeed_reward.jobs.bench.limit import DistinctTokens, least_arithmetic
 
@@ -28,9 +28,32 @@ def test_distinct_tokens_are_the_prefixes_that_no_earlier_round_had(earlier, lat
 
 def test_least_arithmetic_is_two_for_each_weight_and_causal_attention(tiny):
     model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tiny()))
-    weights = sum(weight.numel() for weight in model.layers.parameters())
+    weights = sum(weight.numel() for weight in model.layers.parameters() if weight.dim() > 1)
     attention = 3 * 4 * (2 * 2 * 16) * (10 * 11 // 2)  # layers x heads x two products x query-key pairs
     assert least_arithmetic(read_shape(tiny()), np.ones(10)) == 10 * 2 * weights + attention
+
+
+@pytest.mark.skipif("qwen3_5_text" not in transformers.CONFIG_MAPPING, reason="needs transformers 5")
+def test_a_recurrent_layer_costs_the_same_at_any_position(tiny):
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(tiny("qwen3_5")))
+    weights = sum(weight.numel() for weight in model.layers.parameters() if weight.dim() > 1)
+    states = 2 * 8 * 3 * (12 * 20)  # layers x heads x two reads and a write
+    attention = 4 * (2 * 2 * 16) * (10 * 11 // 2)
+    assert least_arithmetic(read_shape(tiny("qwen3_5")), np.ones(10)) == 10 * 2 * (weights + states) + attention
+
+
+def test_long_reasoning_is_four_long_responses_to_a_prompt(shared_data, tiny):
+    (rows,) = load_workload("long-reasoning", shared_data, 1, model=str(tiny())).rounds
+    assert len({str(row["prompt"]) for row in rows}) == 1
+    assert [len(row["response"][0]["content"].encode()) for row in rows] == [6000] * 4  # a token is a byte here
+
+
+def test_episodes_keep_their_calls_and_are_cut_to_the_context(shared_data, tiny):
+    folder = tiny(max_position_embeddings=22_000)
+    (rows,) = load_workload("episodes", shared_data, 1, model=str(folder)).rounds
+    lengths = [len(tokens) for tokens in token_lists(transformers.AutoTokenizer.from_pretrained(folder), rows)]
+    assert len(rows) == 4 and 18_000 < min(lengths) <= max(lengths) <= 22_000
+    assert all(row["response"][-1]["role"] == "assistant" and '"arguments"' in str(row["response"]) for row in rows)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from packaging.requirements import Requirement
 from typer.testing import CliRunner
 
@@ -17,17 +18,20 @@ from mindspeed_reward.cli import app
 from mindspeed_reward.engine.devices.cpu import CpuDevice
 from mindspeed_reward.engine.devices.npu import NpuDevice
 from mindspeed_reward.engine.networks.base import CacheTraffic
-from mindspeed_reward.jobs.bench import exactness, job, limit, models, speed
+from mindspeed_reward.jobs.bench import exactness, job, limit, models, rows, speed
 from mindspeed_reward.jobs.bench.subject import Subject
 from tests.engine.devices.kernel_models import modelled_npu
 
 TINY = dict(zip(models.SHAPES["small"], (2, 32, 64, 2, 1, 16, 512), strict=True))
 CASES = ["cold", "cached", "reordered", "sleep and wake", "1,100 branches", "a 1,200-token row", "out of memory"]
+LONG_WORKLOADS, SHORTENED = ["long-reasoning", "episodes"], rows.Recipe(1, 4, 400, 30, 200)
 SHRUNK = f"""
 from mindspeed_reward.cli import main
-from mindspeed_reward.jobs.bench import exactness, limit, models, speed
+from mindspeed_reward.jobs.bench import exactness, limit, models, rows, speed
 models.SHAPES["small"], exactness._LONG_ROW_ON_CPU, speed._SCALE_ON_CPU = {TINY}, 1200, 0.01
 limit._CPU_PRODUCTS, limit._SECONDS_A_PRODUCT = [(64, 64, 64)], 0
+rows.WORKLOADS.update(dict.fromkeys({LONG_WORKLOADS}, rows.{SHORTENED}))
+speed._LONG_ROW = 500
 main()
 """
 
@@ -39,6 +43,7 @@ def shrunk(monkeypatch):
     monkeypatch.setattr(speed, "_SCALE_ON_CPU", 0.01)
     monkeypatch.setattr(limit, "_CPU_PRODUCTS", [(64, 64, 64)])
     monkeypatch.setattr(limit, "_SECONDS_A_PRODUCT", 0)
+    monkeypatch.setattr(speed, "WORKLOADS", rows.WORKLOADS | dict.fromkeys(LONG_WORKLOADS, SHORTENED))
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +75,7 @@ def test_bench_needs_nothing_else_installed(run_bare):
     expected = {(name, dtype) for name in [*CASES, "a sliding window"] for dtype in ("float32", "bfloat16")}
     assert {(check["name"], check["dtype"]) for check in report["checks"]} == expected | {("kernels", None)}
     assert report["passed"] and report["versions"]["torch"] == metadata.version("torch") and report["speed"]["profile"]
-    assert len(report["speed"]["workloads"]) == 4
+    assert len(report["speed"]["workloads"]) == 6
     for workload in report["speed"]["workloads"]:
         assert list(workload["tokens_per_second"]) == ["ours", "transformers", "limit"]
         assert workload["tokens_distinct"] < workload["tokens_given"]
@@ -115,6 +120,16 @@ def test_a_kernel_that_fell_back_is_a_failure_though_scores_are_right(shrunk, mo
 def test_a_users_model(shrunk, tiny, options):
     result = CliRunner().invoke(app, ["bench", "--device", "cpu", "--model", str(tiny(**options))])
     assert result.exit_code == 0 and "few-shot" in result.stdout and "FAIL" not in result.stdout, result.output
+
+
+@pytest.mark.full
+@pytest.mark.skipif("qwen3_5_text" not in transformers.CONFIG_MAPPING, reason="needs transformers 5")
+def test_a_hybrid_shape(shrunk, monkeypatch):
+    small = TINY | {"num_hidden_layers": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    monkeypatch.setitem(models.SHAPES, "qwen3.5-small", models.SHAPES["qwen3.5-small"] | small)
+    monkeypatch.setattr(exactness, "_LONG_ROW_ON_CPU", 1200)
+    result = CliRunner().invoke(app, ["bench", "--device", "cpu", "--shape", "qwen3.5-small"])
+    assert result.exit_code == 0 and "episodes" in result.stdout and "FAIL" not in result.stdout, result.output
 
 
 @pytest.mark.full

@@ -31,6 +31,8 @@ _SHARE_OF_PEAK = 0.5
 
 @dataclass(frozen=True)
 class Check:
+    """The outcome of one comparison with transformers."""
+
     name: str
     dtype: str | None
     passed: bool

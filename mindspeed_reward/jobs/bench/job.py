@@ -20,11 +20,23 @@ from mindspeed_reward.jobs.bench.subject import Subject, warnings_of
 from mindspeed_reward.jobs.doctor.versions import installed_version, megatron_in_use, use_job_folder
 from mindspeed_reward.runtime.folders import TemporaryFolder
 
-_LIBRARIES = ("mindspeed-reward", "torch", "transformers", "triton", "flash-attn-3", "torch-npu", "mindspeed", "vllm")
+_LIBRARIES = (
+    "mindspeed-reward",
+    "torch",
+    "transformers",
+    "triton",
+    "flash-attn-3",
+    "fla-core",
+    "torch-npu",
+    "mindspeed",
+    "vllm",
+)
 
 
 @dataclass
 class Report:
+    """All that `bench` found."""
+
     format: int = field(default=1, init=False)
     model: str
     device: str
@@ -77,7 +89,9 @@ def _refuse_other_families(model: str) -> None:
         if read_shape(locate_model(model)).experts:
             raise UnsupportedModelError("it has experts")
     except UnsupportedModelError as error:
-        raise ModelError(f"bench takes dense Llama, Mistral, Qwen2 and Qwen3 models, not {model}: {error}.") from None
+        raise ModelError(
+            f"bench takes dense Llama, Mistral, Qwen2, Qwen3 and Qwen3.5 models, not {model}: {error}."
+        ) from None
 
 
 def _with_window(subject: Subject, folder: Path) -> Subject:

@@ -1,6 +1,5 @@
 """The hardware's limit: the least arithmetic that rows need, at the best rate of large matrix products."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 
 from mindspeed_reward.engine.checkpoints.shape import ModelShape
 from mindspeed_reward.engine.devices.cpu_products import LIBRARIES
-from mindspeed_reward.engine.packing.tree import common_length
+from mindspeed_reward.tokens.ids import common_length
 
 # (rows, inputs, outputs)
 _CPU_PRODUCTS = ((512, 1024, 2048), (1024, 576, 3072), (2048, 2048, 2048))
@@ -45,14 +44,14 @@ def _tokens_by_position(sequences: Sequence[list[int]]) -> np.ndarray:
 
 
 def least_arithmetic(shape: ModelShape, tokens_by_position: np.ndarray) -> float:
-    """Floating-point operations: two for each weight outside the embedding and each token, and causal attention."""
+    """Floating-point operations: two for each weight that a token uses, any recurrence, and causal attention."""
+    total = 2.0 * shape.products_per_token * tokens_by_position.sum()
     visible = np.arange(1, len(tokens_by_position) + 1)
-    total = 0.0
     for layer in range(shape.layers):
-        weights = sum(math.prod(size) for size in shape.layer_weights(layer).values())
-        keys = np.minimum(visible, shape.windows.get(layer, len(visible)))
-        total += float(tokens_by_position @ (2.0 * weights + 4.0 * shape.heads * shape.head_size * keys))
-    return total
+        if not shape.is_recurrent(layer):
+            keys = np.minimum(visible, shape.windows.get(layer, len(visible)))
+            total += 4.0 * shape.heads * shape.head_size * (tokens_by_position @ keys)
+    return float(total)
 
 
 def product_rates(dtype: str, device: str) -> dict[str, float]:

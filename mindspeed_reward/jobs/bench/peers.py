@@ -10,6 +10,8 @@ _PIECE = 1024  # tokens of a long row at a time: in float32, attention may hold 
 
 
 class TransformersPeer:
+    """A reward model under plain transformers."""
+
     def __init__(self, folder: Path, dtype: str, device: str) -> None:
         import torch
         from transformers import AutoModelForSequenceClassification, logging
@@ -32,7 +34,7 @@ class TransformersPeer:
 
         backbone, scores = self._model.base_model, []
         keyword = "cache" if "cache" in inspect.signature(backbone.forward).parameters else "past_key_values"
-        cache = {keyword: DynamicCache()}  # releases differ in what they call it
+        cache = {keyword: DynamicCache(config=self._model.config)}  # releases differ in what they call it
         with torch.inference_mode():
             for piece in torch.tensor([row], device=self._model.device).split(_PIECE, dim=1):
                 states = backbone(input_ids=piece, use_cache=True, **cache).last_hidden_state
@@ -56,6 +58,8 @@ class TransformersPeer:
 
 
 class VllmPeer:
+    """A reward model under vLLM, with prefix caching."""
+
     def __init__(self, folder: Path, dtype: str, **options: Any) -> None:
         from vllm import LLM
 

@@ -9,7 +9,7 @@ from mindspeed_reward.engine.checkpoints.shape import ModelShape
 
 @dataclass(frozen=True)
 class Recipe:
-    """Lengths are means, in tokens."""
+    """The size of a workload's round. Lengths are means, in tokens."""
 
     problems: int
     responses: int  # to each
@@ -23,11 +23,13 @@ WORKLOADS = {
     "short-answers": Recipe(24, 4, 24, 65, 130),
     "dialogue": Recipe(48, 2, 24, 119, 49),
     "few-shot": Recipe(8, 4, 974, 66, 154),
+    "long-reasoning": Recipe(1, 4, 22, 89, 6000),
+    "episodes": Recipe(1, 4, 3950, 30, 2400),
 }
 
 
 class SeededRows:
-    """Each call gives new rows."""
+    """Makes rows of random tokens for a model. Each call gives new ones."""
 
     def __init__(self, shape: ModelShape) -> None:
         self._shape, self._random = shape, np.random.default_rng(0)

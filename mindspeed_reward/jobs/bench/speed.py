@@ -24,13 +24,15 @@ from mindspeed_reward.jobs.bench.subject import Subject, run_rows
 _ROUNDS = 3
 _SCALE, _SCALE_ON_CPU = 4, 0.25  # of each workload's problems
 _PROFILE_LINES = 8
+_LONG_ROW = 2000  # tokens. Such rows fill a device alone, so transformers would gain nothing from a padded batch
+_LONGEST_VLLM_ROW = 40960
 
 _Contender = Callable[[list[list[int]]], Any]
 
 
 @dataclass(frozen=True)
 class WorkloadSpeed:
-    """Rates are medians over the rounds, in the tokens of the rows as given."""
+    """One workload's result. Rates are medians over the rounds, in the tokens of the rows as given."""
 
     workload: str
     tokens_given: int
@@ -42,12 +44,16 @@ class WorkloadSpeed:
 
 @dataclass(frozen=True)
 class ProfileLine:
+    """A kernel or a function, and its share of our time."""
+
     name: str
     share: float
 
 
 @dataclass
 class Speed:
+    """The speed part of the report."""
+
     dtype: str
     operations_per_second: float  # of large matrix products
     workloads: list[WorkloadSpeed] = field(default_factory=list)
@@ -66,7 +72,7 @@ def measure_speed(subject: Subject, say: Callable[[str], None]) -> Speed:
             contenders[f"transformers {size}"] = partial(peer.score, size=size)
         if subject.device.name == "cuda" and find_spec("vllm"):
             try:
-                length = min(subject.shape.max_length, 4096)
+                length = min(subject.shape.max_length, _LONGEST_VLLM_ROW)
                 vllm = VllmPeer(subject.folder, dtype, skip_tokenizer_init=True, max_model_len=length)
                 stack.enter_context(closing(vllm)).score([seeded.tokens(8)])
                 contenders["vllm"] = vllm.score
@@ -76,10 +82,14 @@ def measure_speed(subject: Subject, say: Callable[[str], None]) -> Speed:
             speed.notes.append("vLLM is not installed.")
         for name, recipe in WORKLOADS.items():
             say(f"Timing {name}")
-            for score in contenders.values():
-                score(seeded.groups(recipe, scale / 4))
+            racing, warm_up = contenders, seeded.groups(recipe, scale / 4)
+            if recipe.system + recipe.response > _LONG_ROW:
+                racing = {way: score for way, score in contenders.items() if way in ("ours", "transformers 1", "vllm")}
+                warm_up = [seeded.tokens(_LONG_ROW)]
+            for score in racing.values():
+                score(warm_up)
             rounds = [seeded.groups(recipe, scale) for _ in range(_ROUNDS)]
-            speed.workloads.append(_race(name, rounds, contenders, subject, speed.operations_per_second))
+            speed.workloads.append(_race(name, rounds, racing, subject, speed.operations_per_second))
         rows = seeded.groups(WORKLOADS["long-answers"], scale)
         profile = _time_in_kernels if subject.device.name == "cuda" else _time_in_calls
         try:
@@ -98,7 +108,9 @@ def _race(
 ) -> WorkloadSpeed:
     rates: dict[str, list[float]] = defaultdict(list)
     scores: dict[str, list[float]] = defaultdict(list)
-    given, distinct, ways = [sum(map(len, rows)) for rows in rounds], 0, list(contenders)
+    given = [sum(map(len, rows)) for rows in rounds]
+    ways = list(contenders)
+    distinct = 0
     for index, (rows, tokens) in enumerate(zip(rounds, given, strict=True)):
         new = DistinctTokens().add(rows)
         distinct += int(new.sum())

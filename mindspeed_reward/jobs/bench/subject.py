@@ -25,6 +25,8 @@ from mindspeed_reward.jobs.bench.peers import TransformersPeer
 
 @dataclass(frozen=True)
 class Subject:
+    """The model under test, and the device to test it on."""
+
     folder: Path
     device: Device
 
