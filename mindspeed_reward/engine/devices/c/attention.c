@@ -154,10 +154,6 @@ INLINE void close_block(query_block *block, const problem *p, int size) {
     }
 }
 
-INLINE void prefetch_head(const stored *head, int size) {
-    for (int d = 0; d < size; d += CACHE_LINE / sizeof(stored)) __builtin_prefetch(head + d);
-}
-
 INLINE void copy_head(float *to, const stored *from, int size) {
     int d = 0;
     for (; d + LANES <= size / DEPTH; d += LANES) *(unaligned *)(to + d) = operands(from + d * DEPTH);
@@ -187,8 +183,8 @@ INLINE void copy_keys(
         for (int i = 0; i < DEPTH; i++) {
             const int64_t place = start + k + i;
             const int64_t row = rows[least(place, end - 1)], later = rows[least(place + KEYS_AHEAD, end - 1)];
-            prefetch_head(all_keys + later * p->key_stride, size);
-            prefetch_head(all_values + later * p->value_stride, size);
+            prefetch_row(all_keys + later * p->key_stride, size);
+            prefetch_row(all_values + later * p->value_stride, size);
             copy_head(keys + (k + i) * size / DEPTH, all_keys + row * p->key_stride, size);
             value_rows[i] = all_values + row * p->value_stride;
         }

@@ -28,7 +28,7 @@ INLINE void add_products(
     floats sums[TILE][VECTORS], const float *left, int64_t left_stride, const floats *right, int64_t right_stride,
     int64_t count
 ) {
-    for (int64_t i = 0; i < count; i++) {
+    _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; i++) {
         floats loaded[VECTORS];
         UNROLLED for (int v = 0; v < VECTORS; v++) {
             loaded[v] = right[i * right_stride + v];
@@ -65,10 +65,17 @@ INLINE void dot_with_keys(per_token *dots, const float *rows, int64_t stride, co
     }
 }
 
+INLINE void prefetch_token(const problem *p, int64_t token, int64_t key_head, int64_t head) {
+    prefetch_row(p->keys + token * p->key_stride + key_head * p->key_size, p->key_size);
+    prefetch_row(p->queries + token * p->query_stride + key_head * p->key_size, p->key_size);
+    prefetch_row(p->values + token * p->value_stride + head * p->value_size, p->value_size);
+    prefetch_row(p->output + (token * p->value_heads + head) * p->value_size, p->value_size);
+}
+
 /* The state is [blocks][depth][VECTORS]: each block of a head's values is independent of the others. */
 static void run_chunk(
     const problem *p, floats *state, int64_t blocks, int64_t depth, int64_t head, int64_t start, int tokens,
-    int writes_state
+    int upcoming, int writes_state
 ) {
     const int64_t key_head = head / (p->value_heads / p->key_heads), key_vectors = depth / LANES;
     floats both[2 * CHUNK][key_vectors]; /* the keys, and then the queries */
@@ -110,6 +117,8 @@ static void run_chunk(
         const int64_t column = head * p->value_size + block * VECTORS * LANES;
         const int64_t columns = p->value_size - block * VECTORS * LANES;
         floats writes[CHUNK][VECTORS], sums[TILE][VECTORS];
+        /* Between them, the blocks fetch the next chunk. */
+        for (int t = block; t < upcoming; t += blocks) prefetch_token(p, start + CHUNK + t, key_head, head);
         for (int first = 0; first < padded; first += TILE) {
             FOR_TILE sums[t][v] = splat(0);
             add_products(sums, rows + first * depth, depth, state, VECTORS, depth);
@@ -159,7 +168,8 @@ static void run_segment(const problem *p, const int64_t *segment, int64_t head) 
         }
     for (int64_t first = start; first < end; first += CHUNK) {
         const int writes_state = first + CHUNK < end || target != NO_STATE;
-        run_chunk(p, state[0][0], blocks, depth, head, first, least(CHUNK, end - first), writes_state);
+        const int tokens = least(CHUNK, end - first), upcoming = least(CHUNK, end - first - tokens);
+        run_chunk(p, state[0][0], blocks, depth, head, first, tokens, upcoming, writes_state);
     }
     for (int64_t d = 0; target != NO_STATE && d < p->key_size; d++)
         for (int64_t block = 0; block < blocks; block++) {

@@ -20,6 +20,15 @@ void rms_norm(
     }
 }
 
+INLINE void convolve_token(stored *output, const stored *const *rows, const float *weight, int64_t channels, int taps) {
+    FOR_VECTORS(channels, i, count, {
+        floats sum = {0};
+        for (int tap = 0; tap < taps; tap++)
+            sum += load(rows[tap] + i, count) * load_floats(weight + tap * channels + i, count);
+        store(output + i, silu(sum), count);
+    });
+}
+
 /* `earlier` has the taps - 1 rows before each token. Rows from `tokens` on are those of `tails`. */
 void convolve(
     stored *output, const stored *inputs, const stored *tails, const int64_t *earlier, const float *weight,
@@ -32,12 +41,9 @@ void convolve(
             const int64_t row = tap < taps - 1 ? earlier[token * (taps - 1) + tap] : token;
             rows[tap] = row < tokens ? inputs + row * channels : tails + (row - tokens) * channels;
         }
-        FOR_VECTORS(channels, i, count, {
-            floats sum = {0};
-            for (int tap = 0; tap < taps; tap++)
-                sum += load(rows[tap] + i, count) * load_floats(weight + tap * channels + i, count);
-            store(output + token * channels + i, silu(sum), count);
-        });
+        /* Qwen's models have 4 taps, and a constant lets the compiler unroll them. */
+        if (taps == 4) convolve_token(output + token * channels, rows, weight, channels, 4);
+        else convolve_token(output + token * channels, rows, weight, channels, taps);
     }
 }
 

@@ -104,6 +104,10 @@ INLINE floats load_floats(const float *from, int count) {
     return vector;
 }
 
+INLINE void prefetch_row(const stored *row, int64_t size) {
+    for (int64_t i = 0; i < size; i += CACHE_LINE / sizeof(stored)) __builtin_prefetch(row + i);
+}
+
 /* Runs the body for each vector of a row of `size` numbers: it starts at `first`, and has `count` lanes. */
 #define FOR_VECTORS(size, first, count, ...)                  \
     do {                                                      \
