@@ -11,7 +11,7 @@ from mindspeed_reward.cli import options
 from mindspeed_reward.cli.terminal import printable, say, stdout_to_stderr
 
 if TYPE_CHECKING:
-    from mindspeed_reward.jobs.bench.job import Report
+    from mindspeed_reward.jobs.bench.job import BenchReport
     from mindspeed_reward.jobs.bench.speed import Speed
 
 _SHAPE_HELP = (
@@ -43,7 +43,7 @@ def command(
         raise typer.Exit(EXIT_ERROR)
 
 
-def _lines(report: "Report") -> Iterator[str]:
+def _lines(report: "BenchReport") -> Iterator[str]:
     yield f"{report.model} on {report.device}, {report.threads} thread{'s' * (report.threads > 1)}"
     yield ", ".join(f"{name} {version}" for name, version in report.versions.items())
     yield "\nExactness, against transformers in float32"

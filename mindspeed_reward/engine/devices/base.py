@@ -77,7 +77,7 @@ class Device(ABC):
         self.release_memory()
 
     def allocate_cache(self, size: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Large, long-lived and not initialised."""
+        """Allocate a large, long-lived tensor, and leave it uninitialised."""
         return torch.empty(size, dtype=dtype, device=self.torch_device)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
@@ -95,11 +95,11 @@ class Device(ABC):
         return GatedProjection(self.projection(weight, bias), self.swiglu)
 
     def prepare_attention(self, spans: AttentionSpans, dtype: torch.dtype, head_size: int) -> Attention:
-        """Called once a micro-batch, before the layers. What it returns must not synchronise with the host."""
+        """Plan a micro-batch's attention, before the layers run. The result must not synchronise with the host."""
         return reference_attention(spans, self.torch_device)
 
     def prepare_delta_rule(self, segments: Sequence[Segment], dtype: torch.dtype, head_size: int) -> DeltaRule:
-        """As `prepare_attention`, for recurrent layers. `head_size` is the larger of a key's and a value's."""
+        """Plan a micro-batch's recurrence, as above. `head_size` is the larger of a key's and a value's."""
         return reference_delta_rule(segments)
 
     def without_library(self, method: str) -> "Device | None":
@@ -126,7 +126,7 @@ class Device(ABC):
         return self.rms_norm(states, weight, epsilon) * F.silu(gate)
 
     def rms_norm(self, states: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
-        """Over the last dimension."""
+        """The RMS norm over the last dimension."""
         wide = states.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon) * weight).to(states.dtype)
 

@@ -147,7 +147,7 @@ def _dense_rows(states: torch.Tensor) -> torch.Tensor:
 
 @cache
 def load_kernels(dtype: torch.dtype) -> CpuKernels | None:
-    """None where they cannot be built. A build takes a second or two and is for this very CPU, so none is kept."""
+    """Build the kernels, or give None if that fails. A build takes two seconds and suits one CPU, so none is kept."""
     if dtype not in _TYPE_FLAGS:
         return None
     compiler = shlex.split(os.environ.get("CC") or "cc")

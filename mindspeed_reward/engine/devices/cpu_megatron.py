@@ -18,7 +18,7 @@ _turn = RLock()
 
 
 class Overlay:
-    """A module, but for some of its names."""
+    """A view of a module in which some names are replaced."""
 
     def __init__(self, module: Any, **replacements: Any) -> None:
         self.__dict__.update(replacements, _module=module)
@@ -44,7 +44,7 @@ def _all_to_all_single(*tensors: Any, **options: Any) -> Any:
 
 
 class _Stream:
-    """And its events. On a CPU all is done in order."""
+    """Stands in for a CUDA stream and its events. On a CPU all is done in order."""
 
     def wait_stream(self, other: "_Stream") -> None: ...
 

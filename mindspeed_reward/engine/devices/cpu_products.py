@@ -1,4 +1,4 @@
-"""Three ways to multiply matrices on a CPU, and the race that chooses among them. Each keeps one copy of a weight."""
+"""Three ways to multiply matrices on a CPU, and the timing that chooses among them. Each keeps one copy of a weight."""
 
 import logging
 import os
@@ -17,9 +17,9 @@ logger = logging.getLogger(__name__)
 BuildProjection = Callable[[torch.Tensor, torch.Tensor | None], torch.nn.Module]
 
 _TYPICAL_ROWS = 512
-_HEATS = 7
+_TIMINGS = 7
 # Ours wins a near tie: the others need more passes for the gate and the residual, and a new kernel for each row count.
-_HEAD_START = 0.1
+_NEAR_TIE = 0.1
 
 # oneDNN and torch's wrapper each keep a kernel for every row count, up to 1,024: most of a gigabyte over a long run.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
@@ -27,7 +27,7 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 class PanelProjection(torch.nn.Module):
-    """Through products.c. A gated one takes the gate's rows and then the up's, and applies SwiGLU."""
+    """A linear layer through products.c. A gated one takes the gate's rows and then the up's, and applies SwiGLU."""
 
     _panels: torch.Tensor
     _bias: torch.Tensor | None
@@ -38,7 +38,8 @@ class PanelProjection(torch.nn.Module):
         if kernels is None:
             raise RuntimeError("The CPU kernels could not be built.")
         self._kernels, self._gated = kernels, gated
-        self._outputs, self._inputs = len(weight) // 2 if gated else len(weight), weight.shape[1]
+        self._outputs = len(weight) // 2 if gated else len(weight)
+        self._inputs = weight.shape[1]
         self.register_buffer("_panels", self._pack(weight, kernels.panel_depth))
         self.register_buffer("_bias", None if bias is None else self._pack(bias[:, None], 1))
 
@@ -60,7 +61,7 @@ class PanelProjection(torch.nn.Module):
 
 
 class OneDnnProjection(torch.nn.Module):
-    """oneDNN could fuse a gate or a residual too, but each then costs more than a pass of its own."""
+    """A linear layer through oneDNN. Fusing a gate or a residual there costs more than a pass of its own."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
@@ -76,7 +77,7 @@ LIBRARIES: dict[str, BuildProjection] = {"F.linear": Projection, "oneDNN": OneDn
 
 @cache
 def fastest_projection(dtype: torch.dtype) -> BuildProjection:
-    """Measured, as the order differs by CPU, and the last can take several times as long as the first."""
+    """The library that is fastest on this CPU, by a short timing. The slowest can take several times as long."""
     generator = torch.Generator("cpu").manual_seed(0)  # not the host program's
     # Small whole numbers, whose sums are exact in any order.
     states, weight = (
@@ -84,7 +85,7 @@ def fastest_projection(dtype: torch.dtype) -> BuildProjection:
         for rows in (_TYPICAL_ROWS, 1024)
     )
     expected, states, weight = (tensor.to(dtype) for tensor in (F.linear(states, weight), states, weight))
-    runners = {}
+    candidates = {}
     for name, build in LIBRARIES.items():
         try:
             projection = build(weight, None)
@@ -92,16 +93,16 @@ def fastest_projection(dtype: torch.dtype) -> BuildProjection:
         except (AttributeError, RuntimeError):  # not built, or no such type on this CPU
             continue
         if is_right:
-            runners[build] = projection
+            candidates[build] = projection
         else:
             logger.warning("The matrix library %r gives wrong products in %s here, so it is not used.", name, dtype)
 
-    best = dict.fromkeys(runners, float("inf"))
-    for _ in range(_HEATS):
-        for build, projection in runners.items():
+    best = dict.fromkeys(candidates, float("inf"))
+    for _ in range(_TIMINGS):
+        for build, projection in candidates.items():
             start = time.perf_counter()
             projection(states)
             best[build] = min(best[build], time.perf_counter() - start)
     if PanelProjection in best:
-        best[PanelProjection] *= 1 - _HEAD_START
+        best[PanelProjection] *= 1 - _NEAR_TIE
     return min(best, key=best.__getitem__, default=Projection)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from mindspeed_reward.engine.interface import EngineInfo, EngineResult, Request
 from mindspeed_reward.engine.launch.building import WeightsChangedError
 from mindspeed_reward.engine.packing.balance import cut_into_pieces
-from mindspeed_reward.engine.packing.holders import Holders, marks_of
+from mindspeed_reward.engine.packing.holders import PrefixHolders, prefix_checksums
 from mindspeed_reward.engine.packing.images import ImageTokens
 from mindspeed_reward.engine.packing.sizes import smallest_piece
 from mindspeed_reward.engine.packing.tree import PrefixTree
@@ -45,7 +45,7 @@ class Replica(Protocol):
 @dataclass(eq=False)
 class _Piece:
     places: list[int]
-    marks: list[int]  # of its first row's prefixes
+    checksums: list[int]  # of its first row's prefixes
     holder: int | None = None
     losses: int = 0
 
@@ -90,7 +90,7 @@ class ReplicaDispatcher:
         self._started: dict[int, Future[EngineInfo]] = {}
         self._working: dict[int, _Work] = {}
         self._calls: list[_Call] = []
-        self._holders = Holders()
+        self._holders = PrefixHolders()
         self._paused = False
         self._closed = False
         self._asleep = asleep  # a replica that restarts meanwhile must leave its device to the trainer
@@ -148,7 +148,7 @@ class ReplicaDispatcher:
         with self._changed:
             replicas = max(1, len(self._loaded()))
         pieces = cut_into_pieces(PrefixTree.build(sequences), replicas, self._key_cost, self._smallest)
-        return [_Piece(places, marks_of(sequences[places[0]])) for places in pieces]
+        return [_Piece(places, prefix_checksums(sequences[places[0]])) for places in pieces]
 
     def _announce(self, _: object = None) -> None:
         with self._changed:
@@ -178,7 +178,7 @@ class ReplicaDispatcher:
         for call in self._calls:
             if free and not call.rows_dealt:
                 for piece in call.waiting:
-                    piece.holder = self._holders.find(piece.marks)
+                    piece.holder = self._holders.find(piece.checksums)
             while free and call.waiting:
                 # Only among the next few, so that the large pieces still go first.
                 held = (piece for piece in call.waiting[: len(self._started)] if piece.holder in free)
@@ -186,7 +186,7 @@ class ReplicaDispatcher:
                 number = piece.holder if piece.holder is not None and piece.holder in free else free[0]
                 outcome = self._call(number, "run", [call.requests[place] for place in piece.places])
                 self._working[number] = _Work(call, piece, outcome)
-                self._holders.note(piece.marks, number)
+                self._holders.note(piece.checksums, number)
                 free.remove(number)
                 call.waiting.remove(piece)
                 call.running += 1

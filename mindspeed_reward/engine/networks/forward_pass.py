@@ -71,6 +71,7 @@ class ForwardPass:
         return len(rows), self._stage.shape.hidden_size
 
     def attempt(self, compute: Callable[[], torch.Tensor], *size: int) -> torch.Tensor:
+        """`Step.attempt`, in the model's type."""
         return self.step.attempt(compute, *size, dtype=self._stage.dtype)
 
     def sum_over_tensor_ranks(self, partial: torch.Tensor) -> torch.Tensor:

@@ -37,7 +37,10 @@ def split_among_replicas(tree: PrefixTree, replicas: int, key_cost: float) -> li
     too_low, enough = 0.0, float(whole.sum()) + 1
     for _ in range(_BISECTIONS):
         limit = (too_low + enough) / 2
-        too_low, enough = (too_low, limit) if cuts_under(limit)[-1] == len(whole) else (limit, enough)
+        if cuts_under(limit)[-1] == len(whole):
+            enough = limit
+        else:
+            too_low = limit
     return [tree.order[start:end] for start, end in pairwise(cuts_under(enough))]
 
 
@@ -83,6 +86,7 @@ class ContextShard:
 
 
 def shard_micro_batch(batch: MicroBatch, rank: int, ranks: int, key_cost: float) -> ContextShard:
+    """Give this rank consecutive rows that hold an even share of the work."""
     positions = rows_of([(span.keys - span.queries, span.keys) for span in batch.spans])
     done = np.cumsum(1 + key_cost * (positions + 1))
     cuts = [0, *np.searchsorted(done, done[-1] * np.arange(1, ranks) / ranks, "right").tolist(), len(positions)]
@@ -91,9 +95,11 @@ def shard_micro_batch(batch: MicroBatch, rank: int, ranks: int, key_cost: float)
     first, last = (cuts[rank], cuts[rank + 1]) if cuts[rank] < cuts[rank + 1] else (0, 1)
     wanted = np.unique(read_rows[reads]) if len(reads) else np.array([last - 1])
 
-    spans, last_spans, last_runs, span_end = [], [], [], 0
+    spans, last_spans, last_runs = [], [], []
+    span_end = 0
     for span in batch.spans:
-        span_start, span_end = span_end, span_end + span.queries
+        span_start = span_end
+        span_end += span.queries
         start, end = max(span_start, first), min(span_end, last)
         if start >= end:
             continue

@@ -5,24 +5,28 @@ _LONGEST_PATIENCE = 1024
 
 
 class TokenBudget:
-    """It counts calls and not seconds, so the ranks of a replica agree without talking."""
+    """The current budget. It counts calls and not seconds, so the ranks of a replica agree without talking."""
 
     def __init__(self, usual: int) -> None:
         self.tokens = self._usual = usual
-        self._patience, self._calm_calls = _FIRST_PATIENCE, 0
-        self._on_trial = False
+        self._patience = _FIRST_PATIENCE  # how many calls must succeed before the budget doubles
+        self._successful_calls = 0
+        self._was_just_raised = False
 
     def shrink(self, tokens: int) -> None:
-        if self._on_trial:  # the shortage is lasting, so try less often
+        if self._was_just_raised:  # the shortage is lasting, so try less often
             self._patience = min(2 * self._patience, _LONGEST_PATIENCE)
-        self.tokens, self._calm_calls, self._on_trial = tokens, 0, False
+        self.tokens = tokens
+        self._successful_calls = 0
+        self._was_just_raised = False
 
     def finish_call(self) -> None:
-        self._calm_calls += 1
-        if self._calm_calls <= self._patience:
+        self._successful_calls += 1
+        if self._successful_calls <= self._patience:
             return
-        self._calm_calls, self._on_trial = 0, self.tokens < self._usual
-        if self._on_trial:
+        self._successful_calls = 0
+        self._was_just_raised = self.tokens < self._usual
+        if self._was_just_raised:
             self.tokens = min(2 * self.tokens, self._usual)
         else:
             self._patience = _FIRST_PATIENCE

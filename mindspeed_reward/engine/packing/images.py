@@ -12,7 +12,7 @@ _MOST_REMEMBERED = 2**16
 
 
 class ImageTokens:
-    """A number is never given twice, so a picture that was forgotten is only computed again."""
+    """Gives each picture its token. None is given twice, so a picture that was forgotten is only computed again."""
 
     def __init__(self, image_token: int | None) -> None:
         self._image_token = image_token
@@ -20,13 +20,14 @@ class ImageTokens:
         self._unused = count(-1, -1)
 
     def distinguish(self, request: Request) -> Tokens:
-        """Raises ValueError unless the pictures fill the image tokens exactly."""
+        """The row's tokens for the tree. Raises ValueError unless the pictures fill the image tokens exactly."""
         tokens = np.asarray(request.tokens, np.int32)
         if not request.images:
             return tokens
         if self._image_token is None:
             raise ValueError("the row has images, and this model cannot see")
-        places, counts = tokens == self._image_token, [image.tokens for image in request.images]
+        places = tokens == self._image_token
+        counts = [image.tokens for image in request.images]
         if places.sum() != sum(counts):
             raise ValueError(f"the row has {places.sum()} image tokens, but its images fill {sum(counts)}")
         tokens = tokens.copy()
@@ -34,7 +35,8 @@ class ImageTokens:
         return tokens
 
     def _token_of(self, key: bytes) -> int:
-        token = self._known[key] = self._known.pop(key, 0) or next(self._unused)
+        token = self._known.pop(key) if key in self._known else next(self._unused)
+        self._known[key] = token  # now the most recent
         if len(self._known) > _MOST_REMEMBERED:
             self._known.popitem(last=False)
         return token

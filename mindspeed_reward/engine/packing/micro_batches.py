@@ -12,7 +12,7 @@ from mindspeed_reward.engine.packing.spans import Run, Span, rows_of, slice_runs
 from mindspeed_reward.engine.packing.tree import PrefixTree
 from mindspeed_reward.tokens.ids import Tokens
 
-# Accelerators gather each span's keys. A key takes about a sixteenth of the memory that a computed token does.
+# Accelerators may gather each span's keys. A key takes about a sixteenth of the memory that a computed token does.
 KEYS_PER_BUDGET_TOKEN = 16
 # What one more micro-batch costs, in tokens.
 _MICRO_BATCH_OVERHEAD = 32
@@ -25,7 +25,7 @@ Resumable = Callable[[Slots], int]
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Its rows are the tokens to compute, and then the cached ones that they attend to."""
+    """One forward pass. Its rows are the tokens to compute, and then the cached ones that they attend to."""
 
     tokens: Tokens
     spans: list[Span]
@@ -130,7 +130,8 @@ def _take_members(
         member = _Member(place, tokens, reads[place], shared, cached, kept)
         cached_depth = member.first_computed if len(cached) else min(cached_depth, shared)
         if member.first_computed < len(tokens):
-            computed, keys = computed + len(tokens) - member.first_computed, keys + len(tokens)
+            computed += len(tokens) - member.first_computed
+            keys += len(tokens)
             if members and (computed > budget or keys > KEYS_PER_BUDGET_TOKEN * budget):
                 break
         members.append(member)
@@ -143,7 +144,8 @@ def _take_members(
 
 def _assemble(members: list[_Member], cache: PrefixCache) -> MicroBatch:
     pieces = [member.tokens[member.first_computed :] for member in members]
-    next_row, next_cached_row = 0, sum(map(len, pieces))
+    next_row = 0
+    next_cached_row = sum(map(len, pieces))
     path: list[Run] = []  # the rows that hold a member's tokens, in order
     paths, spans = [], []
     for member, piece in zip(members, pieces, strict=True):

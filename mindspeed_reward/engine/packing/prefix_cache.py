@@ -16,12 +16,14 @@ NO_SLOTS: Slots = np.empty(0, np.int64)
 
 
 @dataclass(eq=False)
-class _Node:
+class _CacheNode:
+    """A run of cached tokens with no fork among them."""
+
     start: int  # the position of its first token
     tokens: Tokens
     slots: Slots
-    siblings: dict[int, "_Node"]  # the parent's children
-    children: dict[int, "_Node"] = field(default_factory=dict)
+    siblings: dict[int, "_CacheNode"]  # the parent's children
+    children: dict[int, "_CacheNode"] = field(default_factory=dict)
 
     @property
     def end(self) -> int:
@@ -36,12 +38,12 @@ class PrefixCache:
         self.clear()
 
     def clear(self) -> None:
-        self._roots: dict[int, _Node] = {}
+        self._roots: dict[int, _CacheNode] = {}
         # A node is in one of these two. In the second, it follows its children, so the first there is a leaf.
-        self._in_use: dict[_Node, None] = {}
-        self._by_last_use: OrderedDict[_Node, None] = OrderedDict()
+        self._in_use: dict[_CacheNode, None] = {}
+        self._by_last_use: OrderedDict[_CacheNode, None] = OrderedDict()
         # The last walk. Rows come in sorted order, so the next goes on from it, and a deep tree costs no more.
-        self._path: list[_Node] = []
+        self._path: list[_CacheNode] = []
         self._path_tokens: Tokens = np.empty(0, np.int32)
         self._path_slots = NO_SLOTS
         self._free = np.arange(self.capacity, dtype=np.int64)
@@ -70,17 +72,19 @@ class PrefixCache:
         slots = self._allocate(len(tokens) - known)
         if len(slots):
             siblings = self._path[-1].children if self._path else self._roots
-            leaf = _Node(known, tokens[known : known + len(slots)].copy(), slots, siblings)
+            leaf = _CacheNode(known, tokens[known : known + len(slots)].copy(), slots, siblings)
             siblings[int(tokens[known])] = leaf
             self._in_use[leaf] = None
         return known, slots
 
     def _walk(self, tokens: Tokens) -> int:
         """How many leading tokens are cached. The path then ends at the node that holds the last of them."""
-        path, depth = self._path, common_length(self._path_tokens, tokens)
+        path = self._path
+        depth = common_length(self._path_tokens, tokens)
         while path and path[-1].start >= depth:
             path.pop()
-        kept, depth = len(path), min(depth, path[-1].end) if path else 0
+        kept = len(path)
+        depth = min(depth, path[-1].end) if path else 0
         kept_tokens = depth
         while depth < len(tokens) and (not path or depth == path[-1].end):
             node = (path[-1].children if path else self._roots).get(int(tokens[depth]))
@@ -93,13 +97,15 @@ class PrefixCache:
             self._path_slots = np.concatenate([self._path_slots[:kept_tokens], *(node.slots for node in added)])
         return depth
 
-    def _split(self, node: _Node, depth: int) -> _Node:
+    def _split(self, node: _CacheNode, depth: int) -> _CacheNode:
         """A node of just the tokens before `depth`. The rest keeps its age."""
         length = depth - node.start
         # Copies, as a view would keep an evicted branch's memory.
-        upper = _Node(node.start, node.tokens[:length].copy(), node.slots[:length].copy(), node.siblings)
+        upper = _CacheNode(node.start, node.tokens[:length].copy(), node.slots[:length].copy(), node.siblings)
         node.siblings[int(upper.tokens[0])] = upper
-        node.start, node.tokens, node.slots = depth, node.tokens[length:], node.slots[length:]
+        node.start = depth
+        node.tokens = node.tokens[length:]
+        node.slots = node.slots[length:]
         node.siblings = upper.children
         upper.children[int(node.tokens[0])] = node
         return upper

@@ -23,7 +23,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionSpans:
-    """Spans take the queries in order. A key row may serve many spans."""
+    """The spans of one attention call. They take the queries in order, and a key row may serve many of them."""
 
     spans: Sequence[Span]
     # How many keys a query sees, its own included; None for all.

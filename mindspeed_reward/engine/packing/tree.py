@@ -11,7 +11,7 @@ from mindspeed_reward.tokens.ids import Tokens, common_length
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """In sorted order, all that a sequence shares with earlier ones it shares with the one just before it."""
+    """A batch's sequences, sorted. Whatever one shares with any earlier one, it shares with the one just before it."""
 
     order: list[int]  # each sequence's place in the batch
     sequences: list[Tokens]

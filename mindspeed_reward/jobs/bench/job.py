@@ -34,7 +34,7 @@ _LIBRARIES = (
 
 
 @dataclass
-class Report:
+class BenchReport:
     """All that `bench` found."""
 
     format: int = field(default=1, init=False)
@@ -50,7 +50,7 @@ class Report:
         return all(check.passed for check in self.checks)
 
 
-def bench(model: str | None, shape: str | None, kind: str, say: Callable[[str], None]) -> Report:
+def bench(model: str | None, shape: str | None, kind: str, say: Callable[[str], None]) -> BenchReport:
     if model is not None and shape is not None:
         raise ConfigError("Give --model or --shape, not both.")
     if shape is not None and shape not in SHAPES:
@@ -65,7 +65,7 @@ def bench(model: str | None, shape: str | None, kind: str, say: Callable[[str], 
         else:
             _refuse_other_families(model)
             subject = Subject(benchmark_model(model, scratch.path), device)
-        report = Report(model or f"{shape}, seeded", device.describe(), torch.get_num_threads(), _versions())
+        report = BenchReport(model or f"{shape}, seeded", device.describe(), torch.get_num_threads(), _versions())
 
         def record(checks: Iterator[Check]) -> None:
             for check in checks:
@@ -104,7 +104,7 @@ def _with_window(subject: Subject, folder: Path) -> Subject:
 
 
 @contextmanager
-def _as_a_check(name: str, report: Report, device: Device) -> Iterator[None]:
+def _as_a_check(name: str, report: BenchReport, device: Device) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -34,6 +34,8 @@ class _Load(NamedTuple):
 
 
 class Rounds:
+    """Pads each replica's round with fillers, and decides whose micro-batch gives way when memory runs out."""
+
     def __init__(self, place: Place, device: Device) -> None:
         self._place, self._device = place, device
         # The replica that has the next round to itself.
@@ -46,7 +48,8 @@ class Rounds:
         if self._place.layout.ep == 1:
             run_steps(steps)
             return
-        waits, self._alone = self._alone not in (None, self._place.ep), None
+        waits = self._alone not in (None, self._place.ep)
+        self._alone = None
         own = [] if waits else list(steps)
         count = max(self._place.from_peers(len(own)))
         padded = own + [Step(FILLER, self._device) for _ in range(count - len(own))]
@@ -58,10 +61,15 @@ class Rounds:
         first_failure = next((index for index, step in enumerate(padded) if step.failed), count)
         outcomes = self._place.from_peers((first_failure, any(step.is_cancelled() for step in own)))
         if (failure := min(index for index, _ in outcomes)) < count:
-            self._settle(own[failure] if failure < len(own) else None, any(cancelled for _, cancelled in outcomes))
+            self._assign_blame(
+                own[failure] if failure < len(own) else None, any(cancelled for _, cancelled in outcomes)
+            )
 
-    def _settle(self, own: Step | None, is_cancelled: bool) -> None:
-        """The experts held every replica's tokens. The large micro-batches shrink, and a row fails only if alone."""
+    def _assign_blame(self, own: Step | None, is_cancelled: bool) -> None:
+        """Decide which replicas must shrink their micro-batch, after memory ran out with all of their tokens.
+
+        The large micro-batches shrink. A single row fails only after it has had a round to itself.
+        """
         load = None
         if own is not None:
             size = len(own.batch.tokens) + sum(span.keys for span in own.batch.spans) / KEYS_PER_BUDGET_TOKEN

@@ -17,7 +17,7 @@ from mindspeed_reward.engine.networks.base import Step
 _COLLECTIVES = ("all_reduce", "all_gather", "all_to_all_single")
 
 
-class _Outvoted(MemoryError):
+class _PeerFailedError(MemoryError):
     """Another rank of the stage has failed."""
 
 
@@ -27,26 +27,26 @@ class Votes:
     def __init__(self, group: Any) -> None:
         """The group is gloo's, so a vote never waits for an accelerator. It is None for a lone rank."""
         self._group = group
-        self._has_lost = False
+        self._any_rank_failed = False
 
     def start_round(self) -> None:
-        self._has_lost = False
+        self._any_rank_failed = False
 
     def attempt(self, step: Step, compute: Callable[[], torch.Tensor], *size: int, dtype: torch.dtype) -> torch.Tensor:
         """`Step.attempt` on all the stage's ranks. What follows a failure is thrown away, so it is not computed."""
-        step.failed = step.failed or self._has_lost
+        step.failed = step.failed or self._any_rank_failed
         with self._voting_before_collectives():
             output = step.attempt(compute, *size, dtype=dtype)
         # A rank that fails casts one vote, which meets the others' next one: before a collective, or this last one.
-        step.failed = self._has_lost or self._vote(step.failed)
+        step.failed = self._any_rank_failed or self._vote(step.failed)
         return output
 
     def _vote(self, has_failed: bool) -> bool:
         failures = torch.tensor([float(has_failed)], device="cpu")
         if self._group is not None:
             dist.all_reduce(failures, group=self._group)
-        self._has_lost = bool(failures)
-        return self._has_lost
+        self._any_rank_failed = bool(failures)
+        return self._any_rank_failed
 
     @contextmanager
     def _voting_before_collectives(self) -> Iterator[None]:
@@ -55,7 +55,7 @@ class Votes:
         def voted(collective: Callable[..., Any]) -> Callable[..., Any]:
             def run(*arguments: Any, **options: Any) -> Any:
                 if self._vote(False):
-                    raise _Outvoted
+                    raise _PeerFailedError
                 return collective(*arguments, **options)
 
             return run
