@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -111,6 +112,16 @@ def calls_of(message: Message) -> list[ToolCall]:
     return calls
 
 
+def parameters_of(name: str, tools: Sequence[Mapping[str, Any]] | None) -> Mapping[str, Any]:
+    """The JSON schema of a tool's arguments. It is empty where the tools do not say."""
+    for tool in tools or ():
+        function = tool.get("function") or tool
+        if isinstance(function, Mapping) and function.get("name") == name:
+            parameters = function.get("parameters") or function.get("input_schema")
+            return parameters if isinstance(parameters, Mapping) else {}
+    return {}
+
+
 def _read_arguments(arguments: Any) -> Any:
     if arguments is None or arguments == "":
         return {}
@@ -123,5 +134,8 @@ def _read_arguments(arguments: Any) -> Any:
 
 def shown(message: Message) -> str:
     """All of a turn as plain text, for a reader that has no chat template."""
-    calls = (f"Tool call: {call.name}({call.arguments_text})" for call in calls_of(message))
-    return "\n".join(filter(None, (text_with_thinking(message), *calls)))
+    return "\n".join(filter(None, (text_with_thinking(message), *shown_calls(message))))
+
+
+def shown_calls(message: Message) -> list[str]:
+    return [f"Tool call: {call.name}({call.arguments_text})" for call in calls_of(message)]

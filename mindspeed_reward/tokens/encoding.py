@@ -5,7 +5,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,11 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mindspeed_reward.errors import InputError
-from mindspeed_reward.messages import has_media
+from mindspeed_reward.messages import Message, has_media
 from mindspeed_reward.rows.media import with_images
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.tokens import loading
-from mindspeed_reward.tokens.dropped_text import count_dropped
 from mindspeed_reward.tokens.ids import Image, Tokens, common_length
 from mindspeed_reward.tokens.long_texts import count_tokens, in_batches, start_of_ending
 from mindspeed_reward.tokens.templating import ChatTemplate, transcript
@@ -43,7 +42,7 @@ class Encoded:
     response_start: int
     # How many tokens were cut to fit the model.
     dropped: int = 0
-    # How many characters of the response the chat template left out.
+    # How many characters of the response's thinking the chat template left out.
     unseen: int = 0
     # Where it is read, if not at its last token.
     positions: Sequence[int] | None = None
@@ -71,7 +70,10 @@ load_tokenizer = loading.model_tokenizer
 
 
 class Encoder:
-    """Called from one thread at a time. With no tokenizer, only rows of token ids can be encoded."""
+    """Turns samples into one model's tokens.
+
+    Call it from one thread at a time. With no tokenizer, only rows of token ids can be encoded.
+    """
 
     def __init__(
         self,
@@ -87,9 +89,9 @@ class Encoder:
         template_variables: Mapping[str, Any] | None = None,
         processor: "ImageProcessor | None" = None,
     ) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._vocab_size = vocab_size
-        self._max_length = max_length
+        self.max_length = max_length
         self._truncate = truncate
         advice = "; set overlong to truncate to score the ending" if may_truncate else ""
         self._too_long = f"longer than the limit of {max_length}{advice}"
@@ -99,7 +101,7 @@ class Encoder:
         self._processor = processor
         self._has_template = bool(getattr(processor or tokenizer, "chat_template", None))
         self.template = ChatTemplate(processor or tokenizer, template_variables)
-        self._ends = TurnEnds(tokenizer, lambda turns, ask: self.template.render(turns, None, ask), turn_end)
+        self._ends = TurnEnds(tokenizer, self._render_ending, turn_end)
         self._cuts = TurnCuts(tokenizer)
         self._told_of_no_template = False
         # An encoder such as DeBERTa: it reads [CLS] prompt [SEP] response [SEP], and scores the first token.
@@ -126,6 +128,11 @@ class Encoder:
             for row, own in zip(rows, pictures, strict=True)
         ]
 
+    def _render_ending(self, turns: list[Message], generation_prompt: bool) -> str:
+        if generation_prompt:
+            return self.template.render(turns, generation_prompt=True)
+        return self.template.render_whole(turns[:-1], turns[-1:]).text
+
     def _pictures(self, sample: Sample) -> "list[Prepared]":
         if not sample.images:
             return []
@@ -133,10 +140,7 @@ class Encoder:
             raise EncodingError("this row has an image, and this model reads only text")
         if sample.context_error:
             raise EncodingError(sample.context_error)
-        try:
-            return [self._processor.prepare(image) for image in sample.images]
-        except InputError as error:
-            raise EncodingError(str(error)) from None
+        return [self._processor.prepare(image) for image in sample.images]
 
     def _finish(self, draft: _Draft, known: dict[bool, dict[str, Tokens]] | None) -> Encoded:
         if not isinstance(draft, _Text):
@@ -154,21 +158,18 @@ class Encoder:
         tokens_of: dict[str, Tokens] = {}
         # The tokenizer spreads a batch over the machine's cores.
         for distinct in in_batches(dict.fromkeys(chain.from_iterable(parts_of.values()))):
-            batch = self._tokenizer(distinct, add_special_tokens=special, return_attention_mask=False, verbose=False)
+            batch = self.tokenizer(distinct, add_special_tokens=special, return_attention_mask=False, verbose=False)
             tokens_of |= {text: np.array(ids, np.int32) for text, ids in zip(distinct, batch["input_ids"], strict=True)}
         return {text: np.concatenate([tokens_of[part] for part in parts]) for text, parts in parts_of.items()}
 
     def _shortened_draft(self, sample: Sample, pictures: "list[Prepared]") -> _Draft:
         draft = self._draft(sample)
         if pictures and self._processor and isinstance(draft, _Text):
-            try:
-                whole = self._processor.expand(draft.whole, pictures)
-            except InputError as error:
-                raise EncodingError(str(error)) from None
+            whole = self._processor.expand(draft.whole, pictures)
             context = draft.context and self._processor.expand(draft.context, pictures, is_whole=False)
             draft = replace(draft, whole=whole, context=context)
         if isinstance(draft, _Text) and (cut := self.start_of_what_fits(draft.whole)):
-            dropped = count_tokens(self._tokenizer, draft.whole[:cut])
+            dropped = count_tokens(self.tokenizer, draft.whole[:cut])
             return replace(
                 draft, whole=draft.whole[cut:], context=draft.context and draft.context[cut:], dropped=dropped
             )
@@ -176,7 +177,7 @@ class Encoder:
 
     def start_of_what_fits(self, text: str) -> int:
         """0, unless the text is so long that it must be refused or cut before it is tokenized."""
-        cut = start_of_ending(self._tokenizer, text, self._max_length)
+        cut = start_of_ending(self.tokenizer, text, self.max_length)
         if cut and not self._truncate:
             raise EncodingError(f"{len(text):,} characters is {self._too_long}")
         return cut
@@ -186,9 +187,9 @@ class Encoder:
         if sample.response_ids is not None and (finished is None or finished.startswith(sample.templated or "")):
             prompt = _as_ids(() if sample.prompt_ids is None else sample.prompt_ids)
             ending = (finished or "")[len(sample.templated or "") :]
-            ending_ids = self._tokenizer.encode(ending, add_special_tokens=False) if ending else ()
+            ending_ids = self.tokenizer.encode(ending, add_special_tokens=False) if ending else ()
             return np.concatenate([prompt, _as_ids(sample.response_ids), _as_ids(ending_ids)]), len(prompt)
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise EncodingError("this model has no tokenizer, so a row needs prompt_ids and response_ids")
         if finished is not None:
             return self._already_templated(sample, finished)
@@ -205,16 +206,15 @@ class Encoder:
         elif any(map(has_media, prompt_turns + response_turns)):
             raise EncodingError("a message's content is not text, and this model reads only text")
         if self._has_template:
-            context, render = None, partial(self.template.render, tools=sample.tools)
-            if self._find_responses:
-                context = render(prompt_turns, generation_prompt=True) if prompt_turns else ""
-            whole = render(prompt_turns + response_turns)
-            unseen = count_dropped(whole, prompt_turns, response_turns)
+            context = "" if self._find_responses else None
+            if self._find_responses and prompt_turns:
+                context = self.template.render(prompt_turns, sample.tools, generation_prompt=True)
+            whole, unseen = self.template.render_whole(prompt_turns, response_turns, sample.tools)
             return _Text(self._ends.as_trained(whole), context, add_special_tokens=False, unseen=unseen)
         prompt_text, response_text = transcript(prompt_turns), transcript(response_turns)
         if self.reads_pairs:
             prompt_text, response_text = (t[self.start_of_what_fits(t) :] for t in (prompt_text, response_text))
-            pair = self._tokenizer(prompt_text, response_text, verbose=False)
+            pair = self.tokenizer(prompt_text, response_text, verbose=False)
             return np.array(pair["input_ids"]), len(pair["input_ids"]) - sum(pair.get("token_type_ids", ()))
         self._tell_of_no_template()
         if isinstance(sample.prompt, list) and prompt_turns:
@@ -245,7 +245,7 @@ class Encoder:
         return _Text(self.with_one_bos(text), context and self.with_one_bos(context), add_special_tokens=False)
 
     def _without_template(self, text: str, context: str | None) -> _Text:
-        bos = self._tokenizer.bos_token
+        bos = self.tokenizer.bos_token
         return _Text(text, context, add_special_tokens=not (bos and text.startswith(bos)))
 
     def with_one_bos(self, text: str) -> str:
@@ -258,7 +258,7 @@ class Encoder:
     @cached_property
     def _template_bos(self) -> str:
         """The BOS that the chat template begins with, or nothing."""
-        bos = self._tokenizer.bos_token or ""
+        bos = self.tokenizer.bos_token or ""
         probe = self.template.render([{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         return bos if probe.startswith(bos) else ""
 
@@ -279,7 +279,7 @@ class Encoder:
                 f"token id {ids[position]} at position {position} is outside the model's vocabulary of "
                 f"{self._vocab_size}; ids must come from this model's own tokenizer"
             )
-        dropped = max(0, len(ids) - self._max_length)
+        dropped = max(0, len(ids) - self.max_length)
         if dropped and not self._truncate:
             raise EncodingError(f"{len(ids)} tokens is {self._too_long}")
         tokens = ids[dropped:].astype(np.int32)
@@ -294,6 +294,8 @@ def or_error(step: Callable[..., T], *arguments: Any) -> T | EncodingError:
         return step(*arguments)
     except EncodingError as error:
         return error
+    except InputError as error:
+        return EncodingError(str(error))
     except Exception as error:  # templates and tokenizers raise whatever they like
         return EncodingError(f"the tokenizer or its chat template refused this row: {type(error).__name__}: {error}")
 

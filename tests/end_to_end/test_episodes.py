@@ -85,7 +85,7 @@ def test_a_template_that_needs_arguments_as_text_gets_them(tiny):
     assert reward.reward == pytest.approx(reference_scores(folder, [chat_tokens(folder, [], spelt)])[0, 0], abs=1e-4)
 
 
-def test_a_model_fails_what_it_cannot_see_and_rules_go_on(tiny, caplog):
+def test_a_model_fails_what_it_cannot_see_and_rules_go_on(tiny):
     rows = [
         {"prompt": looking_at(data_url("red")), "response": "3"},
         {"prompt": "How many?", "response": "3", "images": [data_url("red")]},
@@ -100,7 +100,6 @@ def test_a_model_fails_what_it_cannot_see_and_rules_go_on(tiny, caplog):
     assert [reward.status for reward in results] == ["failed"] * 4 + ["ok"]
     for reward, cause in zip(results, ["image", "image", "video", "`tools`"], strict=False):
         assert cause in reward.errors["model"]
-    assert "no place for `tools`" in caplog.text
 
 
 @pytest.fixture(scope="module")

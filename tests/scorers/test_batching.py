@@ -175,7 +175,7 @@ def owning(monkeypatch, tmp_path):
     """A scorer that opened the engine itself, and so may stop it."""
 
     def open_on(engine):
-        monkeypatch.setattr(opening, "open_engine", lambda *_: engine)
+        monkeypatch.setattr(opening, "open_engine", lambda *_, **__: engine)
         return scorer_on(None, model=str(tmp_path))
 
     return open_on

@@ -124,9 +124,9 @@ def template_of(family):
 
 @pytest.mark.parametrize(
     ("family", "dropped"),
-    [("qwen3", [0, 0, 6, 6, 0]), ("deepseek_r1_distill", [0, 3, 9, 9, 3]), ("llama3", [0, 0, 0, 0, 3])],
+    [("qwen3", [0, 0, 0, 0, 0]), ("deepseek_r1_distill", [0, 3, 3, 0, 3]), ("llama3", [0, 0, 0, 0, 3])],
 )
-def test_text_that_a_real_template_drops_is_noted_and_counted(tiny, family, dropped):
+def test_thinking_that_a_real_template_drops_is_noted_and_counted(tiny, family, dropped):
     responses = [
         " It is 4.\n",
         "<think>\n2+2\n</think>\n\nIt is 4.",

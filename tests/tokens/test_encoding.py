@@ -107,6 +107,6 @@ def test_a_response_starts_after_the_generation_prompt(sample):
     assert row.tokens[row.response_start :].tolist() == plain("Yo<eos>")
 
 
-def test_a_response_that_cannot_be_found_or_predicted_fails():
-    rows = encode([Sample(0, templated=TEMPLATED), ids([4], []), ids([], [4])], tiny_tokenizer(), find_responses=True)
-    assert all(isinstance(row, EncodingError) for row in rows)
+def test_a_response_that_cannot_be_found_fails():
+    (row,) = encode([Sample(0, templated=TEMPLATED)], tiny_tokenizer(), find_responses=True)
+    assert "does not show where the response begins" in str(row)

@@ -87,7 +87,7 @@ class NetworkScorer(Scorer):
         self._engine_lock = self._shared.lock
         self._overlaps = isinstance(engine, Replicated) and settings.parallel.copies > 1
         self.replicas = settings.parallel.dp
-        self._told_of_truncation = self._told_of_dropped_text = False
+        self._told_of_truncation = False
         try:
             self._encoder = Encoder(
                 tokenizer,
@@ -188,18 +188,10 @@ class NetworkScorer(Scorer):
         for position, row in enumerate(rows):
             error = result.errors.get(position)
             score = Score(error=error) if error else self._score(row, result.arrays[position])
-            score = self._noting_dropped_text(score, row) if row.unseen else score
+            if row.unseen:
+                score = replace(score, extras={**score.extras, "dropped_characters": row.unseen})
             scores.append(self._noting_truncation(score, row) if row.dropped else score)
         return scores, result.tokens_computed
-
-    def _noting_dropped_text(self, score: Score, row: Encoded) -> Score:
-        if not self._told_of_dropped_text:
-            self._told_of_dropped_text = True
-            logger.warning(
-                "The model's chat template drops part of some responses, such as text before the last </think>. "
-                "The model never sees that text. Such rows are counted, and have `dropped_characters`."
-            )
-        return replace(score, extras={**score.extras, "dropped_characters": row.unseen})
 
     def _noting_truncation(self, score: Score, row: Encoded) -> Score:
         if not self._told_of_truncation:
