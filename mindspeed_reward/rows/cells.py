@@ -10,7 +10,7 @@ from mindspeed_reward.rows.columns import fold_name
 from mindspeed_reward.rows.limits import nested_too_deeply
 
 # In these columns `[0, 1]` is an interval or a vector, not a list of values.
-_ANSWER_COLUMNS = {"answer", "gts", "gold", "ground_truth", "label", "labels", "reference", "solution", "target"}
+ANSWER_COLUMNS = {"answer", "gts", "gold", "ground_truth", "label", "labels", "reference", "solution", "target"}
 # Python's parser takes a few hundred bytes of memory for each character.
 _MAX_PYTHON_LITERAL = 2**20
 _PYTHON_TOKEN = re.compile(
@@ -62,7 +62,7 @@ def column_value(name: str, cell: Cell) -> Any:
     if not cell:
         return None
     value = parse_collection(cell)
-    if value is None or (fold_name(name) in _ANSWER_COLUMNS and not _holds_text(value)):
+    if value is None or (fold_name(name) in ANSWER_COLUMNS and not _holds_text(value)):
         return str(cell)
     return value
 

@@ -1,4 +1,4 @@
-"""An input row, in any of its five forms, as one Sample for each response."""
+"""An input row, in any of its forms, as one Sample for each response."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,6 +22,7 @@ from mindspeed_reward.rows.context import with_context
 from mindspeed_reward.rows.fields import Fields
 from mindspeed_reward.rows.groups import group_key
 from mindspeed_reward.rows.limits import MAX_GROUP_RESPONSES
+from mindspeed_reward.rows.nemo_gym import REQUEST, from_gym_row, generated_tokens
 from mindspeed_reward.rows.rollouts import read_finish_reasons, read_rollout
 from mindspeed_reward.rows.sending import NOTES, with_notes
 from mindspeed_reward.sample import Sample
@@ -48,7 +49,10 @@ def samples_from_row(
     try:
         if not hasattr(row, "items"):
             raise InputError(f"a row must be an object with named fields, but this is {describe(row)}.")
-        return _samples(Fields(rename_columns(row, columns or {})), position, folder)
+        if not row.get(REQUEST):
+            return _samples(Fields(rename_columns(row, columns or {})), position, folder)
+        samples = _samples(Fields(rename_columns(from_gym_row(row), columns or {})), position, folder)
+        return [replace(sample, policy_tokens=generated_tokens(row) or sample.policy_tokens) for sample in samples]
     except InputError as error:
         raise InputError(f"{place or f'row {position}'}: {error}") from None
 
@@ -171,6 +175,10 @@ def _prompt(fields: Fields, or_empty: bool = True) -> Content | None:
     )
     if name is None:
         return None
+    if name == "instruction" and fields.filled("input"):  # in Alpaca's layout, half of the question is there
+        parts = [fields.take(name), fields.peek("input")]
+        if all(isinstance(part, str) for part in parts):
+            return "\n\n".join(filter(None, parts))
     if name not in CONVERSATION_NAMES:
         return as_content(fields.take(name), name, "user")
     messages = as_messages(fields.take(name), name)

@@ -39,12 +39,7 @@ class Row(NamedTuple):
 def read_samples(location: Location, columns: Mapping[str, str] | None = None) -> Iterator[list[Sample]]:
     """One list for each row."""
     for position, row in enumerate(read_rows(location, columns)):
-        samples = samples_from_row(row.fields, position, columns, row.place, row.source.folder)
-        if "instruction" in row.fields and "instruction" not in samples[0].columns and samples[0].columns.get("input"):
-            # In Alpaca's layout, half of the question is there.
-            advice = "`instruction` is the prompt, without `input`. Join them to score both."
-            row.source.warn_once(f"{row.source.name}: {advice}")
-        yield samples
+        yield samples_from_row(row.fields, position, columns, row.place, row.source.folder)
 
 
 def read_rows(location: Location, columns: Mapping[str, str] | None = None) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from mindspeed_reward.errors import InputError
-from mindspeed_reward.rows.cells import Cell
+from mindspeed_reward.rows.cells import ANSWER_COLUMNS, Cell
 from mindspeed_reward.rows.columns import CONTENT_NAMES, CONVERSATION_NAMES, PROMPT_NAMES, RESPONSE_NAMES, fold_name
 from mindspeed_reward.rows.limits import MAX_ROW_CHARACTERS, ROW_TOO_LARGE
 from mindspeed_reward.rows.source import NOT_JOINED
@@ -17,6 +17,8 @@ _SEPARATORS = ",\t;|"
 _MAX_LINES_ABOVE_HEADER = 100
 _MAX_HEADER_CHARACTERS = 100_000
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+_DECIMAL_COMMA = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:[. \xa0]\d{3})+),\d+(?:[eE][-+]?\d+)?(?: ?[%€])?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Header:
     parts: int
     # The places of the columns that hold them.
     content_places: list[int]
+    # Our name for each column.
+    meanings: list[str]
 
 
 def find_header(start: str, columns: Mapping[str, str]) -> Header | None:
@@ -50,7 +54,8 @@ def find_header(start: str, columns: Mapping[str, str]) -> Header | None:
             if rank > best_rank:
                 padded = 0 < line.count(separator) == line.count(separator + " ")
                 places = [place for place, name in enumerate(meanings) if name in CONTENT_NAMES]
-                best, best_rank = Header(names, number, separator, padded, converted, parts, places), rank
+                best = Header(names, number, separator, padded, converted, parts, places, meanings)
+                best_rank = rank
         if best_rank == (2, 2):
             break
     return best
@@ -90,7 +95,26 @@ def table_rows(text: Text, header: Header) -> Iterator[tuple[dict[str, Cell], st
             continue
         if header.converted_line_end:
             cells = [cell.replace(header.converted_line_end, "\n") for cell in cells]
+        if header.separator == ";":
+            cells = [_with_decimal_point(*pair, place) for pair in zip(cells, header.meanings, strict=False)]
         yield {name: Cell(cell) for name, cell in zip(names, cells, strict=False) if name}, place
+
+
+def _with_decimal_point(cell: str, name: str, place: str) -> str:
+    """Spreadsheets put `;` between cells where they write two and a half as `2,5`."""
+    number = cell.strip()
+    if name in CONTENT_NAMES or name in ("id", "group") or not _DECIMAL_COMMA.fullmatch(number):
+        return cell
+    decimal = re.sub(r"(?<=\d)[. \xa0](?=\d)", "", number).replace(",", ".")
+    if not _THOUSANDS.fullmatch(number):
+        return decimal
+    # No spreadsheet ends a fraction with 0 unasked.
+    if name in ANSWER_COLUMNS and not number.endswith("0"):
+        raise InputError(
+            f"{place}: in a table with `;` between its cells, the {name} {number} may have a decimal comma or a "
+            f"thousands separator. Write it as {decimal} or as {number.replace(',', '')}."
+        )
+    return cell
 
 
 def _records(lines: "_Lines", header: Header) -> Iterator[tuple[list[str], int]]:

@@ -157,7 +157,8 @@ def _write_parquet(stream: IO[bytes], rewards: Rewards, scorers: Sequence[str]) 
 def _array_types(arrow: Any, rewards: Iterable[Reward]) -> dict[str, Any]:
     """Arrow's types for those of `tokens`, `turns` and `turn_ends` that some row has, nested as in JSON."""
     tokens: dict[str, dict[str, Any]] = {}
-    turns, types = {}, {}
+    turns: dict[str, Any] = {}
+    types = {}
     has_turn_ends = False
     for reward in rewards:
         for name, arrays in reward.tokens.items():

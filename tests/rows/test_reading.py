@@ -90,10 +90,47 @@ def test_content_decides_the_format_whatever_the_name(read, compress):
             assert essentials(read(compress(content), name)) == EXPECTED
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Café – “naïve”", "cp1252"), ("请计算三加五的和。", "gbk")])
-def test_windows_encodings_are_read_with_a_warning(read, caplog, text, encoding):
-    assert read(f"prompt,response\n{text},ok\n".encode(encoding))[0].prompt == text
+LEGACY_TEXTS = {
+    "cp1252": [
+        "Café – “naïve”",
+        "It’s 5 €",
+        "Où est la bibliothèque ? Très près de l'hôtel.",
+        "Não sei a solução. Você sabe?",
+        "Hvor mange æbler på øen?",
+        "Wie groß ist die Fläche? Über zwölf.",
+    ],
+    "gbk": ["请计算三加五的和。", "中国的首都是哪里？北京是中国的首都。"],
+    "cp1251": ["Привет как дела", "Столица России — Москва. Почему небо голубое?"],
+    "cp1250": ["Zażółć gęślą jaźń", "Kolik je dvě a dvě? Odpověď je čtyři.", "Kettő meg kettő? Örülök: négy."],
+    "euc_kr": ["안녕하세요", "대한민국의 수도는 어디입니까? 서울입니다."],
+    "euc_jp": ["こんにちは", "日本の首都はどこですか。東京です。"],
+    "shift_jis": ["日本の首都はどこですか。東京です。"],
+    "cp1253": ["Ποια είναι η πρωτεύουσα της Ελλάδας;"],
+    "cp1254": ["Türkiye'nin başkenti neresidir? Doğru cevap Ankara'dır."],
+    "big5": ["請計算三加五的和。台灣的首都在哪裡？"],
+}
+
+
+@pytest.mark.parametrize("copies", [1, 40])
+@pytest.mark.parametrize(("text", "encoding"), [(text, name) for name in LEGACY_TEXTS for text in LEGACY_TEXTS[name]])
+def test_legacy_encodings_are_read_and_their_text_in_utf8_is_never_taken_for_one(read, caplog, text, encoding, copies):
+    content = "prompt,response\n" + f"{text},ok\n" * copies
+    assert read(content.encode())[0].prompt == text
+    assert "is not UTF-8" not in caplog.text
+    assert read(content.encode(encoding))[0].prompt == text
     assert "is not UTF-8" in caplog.text
+    with pytest.raises(InputError, match="not UTF-8"):
+        read(content.encode() + b"\xe9,ok\n")
+
+
+def test_a_semicolon_table_has_decimal_commas(read):
+    cells = {"2,5": "2.5", "-0,125": "-0.125", "1.234,5": "1234.5", "1,000": "1,000", "1, 2": "1, 2", "1,2,3": "1,2,3"}
+    samples = read("prompt;response;answer\n" + "".join(f"?;2,5;{cell}\n" for cell in cells))
+    assert [sample.columns["answer"] for sample in samples] == list(cells.values())
+    assert samples[0].response == "2,5"
+    assert read('prompt,response,answer\n?,a,"2,5"\n')[0].columns["answer"] == "2,5"
+    with pytest.raises(InputError, match=r"line 2: .* decimal comma or a thousands separator.* 3\.142 or as 3142"):
+        read("prompt;response;answer\n?;a;3,142\n")
 
 
 def test_a_carriage_return_that_belongs_to_a_response_stays(read):
@@ -140,9 +177,9 @@ def test_long_cells(read):
         assert [sample.response for sample in read(content)] == [rows[0]["response"]] * 2
 
 
-def test_an_alpaca_input_is_not_dropped_silently(read, caplog):
-    read(json.dumps([{"instruction": "Translate.", "input": "Bonjour", "output": "Hello"}] * 2))
-    assert caplog.text.count("`instruction` is the prompt, without `input`") == 1
+def test_an_alpaca_input_is_a_part_of_the_prompt(read):
+    rows = [{"instruction": "Add.", "input": given, "output": "3"} for given in ("1, 2", "")]
+    assert [sample.prompt for sample in read(json.dumps(rows))] == ["Add.\n\n1, 2", "Add."]
 
 
 def test_a_verl_dump(read):
@@ -181,7 +218,6 @@ GOOD = '{"prompt": "é", "response": "r"}\n'
         (GOOD + '{"prompt": "p", "prompt": "q"}', "line 2: the key 'prompt' appears twice"),
         ("[" + GOOD + "," + GOOD, "never closed"),
         (GOOD.encode() * 2 + b'{"prompt": "\xff"}', "line 3: the bytes here are not UTF-8"),
-        ("prompt,response\nПривет как дела,да\n".encode("cp1251"), "line 2: the bytes here are not UTF-8"),
         ('prompt,response\np,"a\nb"\np,r,extra\n', "line 4: the row has 3 cells"),
         ('prompt,response\np,"open\np,r\n', "line 2: a quoted cell is not closed"),
         ("prompt,response,response\n", "line 1: two columns are named 'response'"),
