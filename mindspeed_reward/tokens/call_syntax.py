@@ -39,8 +39,8 @@ class CallSyntax:
 
     def __init__(self, opener: str) -> None:
         # Llama writes nothing before a call, which then counts only as all of the text.
-        self._is_bare = not opener.strip()
-        self._opener = re.compile(r"\A\s*" if self._is_bare else loosely(opener.strip()) + r"\s*")
+        self.is_bare = not opener.strip()
+        self._opener = re.compile(r"\A\s*" if self.is_bare else loosely(opener.strip()) + r"\s*")
 
     def find(self, text: str) -> Found:
         kept: list[str] = []
@@ -50,8 +50,8 @@ class CallSyntax:
             try:
                 read, end = self._calls(text, opener.end())
             except (ValueError, RecursionError):
-                return Found("".join([*kept, text[position:]]), calls, not self._is_bare)
-            if self._is_bare and text[end:].strip():
+                return Found("".join([*kept, text[position:]]), calls, not self.is_bare)
+            if self.is_bare and text[end:].strip():
                 break
             kept.append(text[position : opener.start()].rstrip())
             calls += read
@@ -85,7 +85,7 @@ class _ObjectCalls(CallSyntax):
         name, arguments = call.get(self._name_key), call.get(self._arguments_key)
         if isinstance(arguments, str):
             arguments = DECODER.decode(arguments)
-        if arguments is None and len(call) == 1 and not self._is_bare:
+        if arguments is None and len(call) == 1 and not self.is_bare:
             arguments = {}
         if not isinstance(name, str) or not isinstance(arguments, dict):
             raise ValueError("not a call")

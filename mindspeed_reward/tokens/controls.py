@@ -10,7 +10,7 @@ from mindspeed_reward.tokens.markers import MARKER, any_of
 # A spelt-out control token gets its first character moved to this private plane, so that no marker matches it.
 _PRIVATE_PLANE = 0xF0000
 _MOVED = re.compile("\ue001([\U000f0000-\U000fffff])")
-_ALIAS = re.compile("<\ue002(\\d+)>")
+_ALIAS = re.compile("<\ue002([\U000f0000-\U000fffff])>")
 
 
 class ControlTokens:
@@ -35,7 +35,9 @@ class ControlTokens:
 
     def mark(self, text: str) -> str:
         """For text that comes without its tokens, so that every control token in it counts as real."""
-        return self._unusual_pattern.sub(lambda token: f"<\ue002{self._unusual.index(token[0])}>", text)
+        return self._unusual_pattern.sub(
+            lambda token: f"<\ue002{chr(_PRIVATE_PLANE + self._unusual.index(token[0]))}>", text
+        )
 
     def marked_text(self, ids: Sequence[int]) -> str:
         text = self.text(ids)
@@ -56,8 +58,8 @@ class ControlTokens:
         return marked
 
     def _named_by(self, alias: re.Match[str]) -> str:
-        names = {str(number): token for number, token in enumerate(self._unusual)}
-        return names.get(alias[1], alias[0])
+        number = ord(alias[1]) - _PRIVATE_PLANE
+        return self._unusual[number] if number < len(self._unusual) else alias[0]
 
 
 def _hidden(token: re.Match[str]) -> str:

@@ -21,8 +21,6 @@ class Frame(NamedTuple):
     closer: str
     # Between two such messages.
     separator: str = ""
-    # What the template writes for the policy after `closer`, such as `<think>`.
-    cue: str = ""
     # Whether the content is written as a JSON string.
     is_quoted: bool = False
 
@@ -85,9 +83,8 @@ class Framing:
         resume = self._resume.search(text, start)
         if resume is None:
             return len(text)
-        cues = [frame.cue for frame in self.frames if self.header not in frame.closer] if resume["headless"] else [cue]
-        rest = text[resume.end() : resume.end() + max(map(len, cues))]
-        return resume.end() + (len(rest) if any(own.startswith(rest) for own in cues) else 0)
+        rest = text[resume.end() : resume.end() + len(cue)]
+        return resume.end() + (len(rest) if cue.startswith(rest) and not resume["headless"] else 0)
 
     def split_cue(self, others: str) -> tuple[str, str]:
         """The messages' text, and what the template wrote for the policy after it."""

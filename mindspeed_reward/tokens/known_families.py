@@ -15,7 +15,7 @@ from mindspeed_reward.sample import Sample
 from mindspeed_reward.thinking import THINKING_MARKERS
 from mindspeed_reward.tokens.call_syntax import CallSyntax, learn_calls
 from mindspeed_reward.tokens.framing import Frame, Framing
-from mindspeed_reward.tokens.markers import CALL_ID, NAME, OTHER_CALL_ID, OTHER_NAME, any_of
+from mindspeed_reward.tokens.markers import CALL_ID, NAME, OTHER_CALL_ID, OTHER_NAME, any_of, without_last
 from mindspeed_reward.tokens.syntax import Syntax
 from mindspeed_reward.tokens.turn_syntax import ChannelSyntax, TurnSyntax
 
@@ -25,12 +25,28 @@ OTHER_THINKING = tuple((opener.strip(), closer) for opener, closer in _OTHER_PAI
 _THINKING = (_THINK_TAGS, *OTHER_THINKING)
 # What is left of gpt-oss's channels in text that was decoded without its control tokens.
 _BARE_CHANNELS = re.compile(r"\Aanalysis(?=\S)(.*?)assistantfinal", re.DOTALL)
+# What begins a user's turn, unless it holds a tool's result, or else an assistant's.
+_HEADER = re.compile(
+    r"""(?P<user>
+        (?: <\|im_start\|>user | <\|start_header_id\|>user | <start_of_turn>user | <\|turn>user | \[INST\] | <｜User｜>
+          | <\|user\|> | <\|start\|>user | <\|im_user\|> ) (?!\s?<tool_res)
+    )
+    | <\|im_start\|>assistant(?:\n|<\|im_sep\|>) | <\|start_header_id\|>assistant<\|end_header_id\|>\n\n
+    | <start_of_turn>model\n | <\|turn>model\n | \[/INST\][ ]? | <｜Assistant｜> | <\|assistant\|>\n?
+    | <\|start\|>assistant | <\|im_assistant\|>assistant<\|im_middle\|>
+    """,
+    re.VERBOSE,
+)
+_END_TOKENS = ["<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<turn|>", "</s>", "<｜end▁of▁sentence｜>", "<|user|>"]
+_END_TOKENS += ["<|return|>", "<|end|>", "<|endoftext|>", "<eos>"]
 
 
 def with_known_markers_read(sample: Sample) -> Sample:
     """The sample with its raw text read into turns, if that text has a known family's markers."""
     if sample.opening is not None or (sample.rollout is not None and sample.rollout.vocabulary is not None):
         return sample
+    if not sample.prompt and isinstance(sample.response, str) and sample.response == sample.templated:
+        sample = _cut_in_two(sample, sample.response)
     prompt = sample.prompt if isinstance(sample.prompt, str) else ""
     response = sample.response
     if isinstance(response, str) and (bare := _BARE_CHANNELS.match(response)):
@@ -39,7 +55,7 @@ def with_known_markers_read(sample: Sample) -> Sample:
     texts = [response] if isinstance(response, str) else [turn["content"] for turn in response or () if _is_raw(turn)]
     # A prompt counts only for the thinking that it may have opened.
     openers = [opener for opener, _ in OTHER_THINKING if prompt[-80:].rstrip().endswith(opener)]
-    text = "\n".join([*map(str, texts), *openers])
+    text = "\0".join([*map(str, texts), *openers])
     if _ANY_SIGN.search(text):
         family = next(family for sign, family in _FAMILIES.items() if re.search(sign, text))
         return read_raw_text(sample, family(), family().cue(prompt))
@@ -58,6 +74,19 @@ def read_raw_text(sample: Sample, syntax: Syntax, cue: str, mark: Callable[[str]
     if sample.response is None or (response == sample.response and not isinstance(response, RawTurn)):
         return sample
     return replace(sample, response=response, opening=opening or (None if isinstance(response, list) else ""))
+
+
+def _cut_in_two(sample: Sample, conversation: str) -> Sample:
+    """The prompt of a whole conversation ends with the assistant's first header after the user's last turn."""
+    end, is_asked = 0, False
+    for header in _HEADER.finditer(conversation):
+        if header["user"]:
+            is_asked = True
+        elif is_asked and header.end() < len(conversation):
+            end, is_asked = header.end(), False
+    if not end:
+        return sample
+    return replace(sample, prompt=conversation[:end], response=without_last(conversation[end:], _END_TOKENS))
 
 
 def _read_turn(turn: Message, syntax: Syntax, mark: Callable[[str], str], tools: Any) -> list[Message]:
@@ -198,13 +227,14 @@ def _only_thinking() -> Syntax:
 _FAMILIES: dict[str, Callable[[], Syntax]] = {
     r"<\|channel\|>\w[^<]{0,200}<\|(?:message|constrain)\|>": _gpt_oss,
     r"<\|channel>thought|<\|tool_call>call:|<\|turn>user": _gemma,
-    r"\[THINK\]|\[TOOL_CALLS\][\w.-]{1,200}\[ARGS\]|</s>\[(?:TOOL_RESULTS|INST)\]": _mistral,
+    r"(?:\A|\0)\s*\[THINK\]|\[/THINK\]|\[TOOL_CALLS\][\w.-]{1,200}\[ARGS\]|</s>\[(?:TOOL_RESULTS|INST)\]": _mistral,
     "function<｜tool▁sep｜>": _deepseek_v3,
     "<｜(?:tool▁calls▁begin|tool▁output▁begin|User)｜>": _deepseek_v3_1,
     r"<\|(?:tool_calls_section_begin|im_middle)\|>": _kimi,
-    r"<\|observation\|>|<\|user\|>[^<]*<\|assistant\|>": _glm,
+    r"<\|observation\|>|<\|user\|>[^<]{0,100000}<\|assistant\|>": _glm,
     r"<\|im_start\|>(?:user|tool)\n": _chatml,
     r"<\|start_header_id\|>(?:ipython|user)": _llama,
-    any_of(opener for opener, _ in OTHER_THINKING): _only_thinking,
+    rf"(?:\A|\0)\s*(?:{any_of(opener for opener, _ in OTHER_THINKING)})": _only_thinking,
+    any_of(closer for _, closer in OTHER_THINKING): _only_thinking,
 }
 _ANY_SIGN = re.compile("|".join(_FAMILIES))

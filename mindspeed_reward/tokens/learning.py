@@ -42,6 +42,7 @@ Pair = tuple[str, str]
 _ANSWER = says("assistant", ANSWER)
 _ANSWER_IN_PARTS = says("assistant", [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": ANSWER}])
 _ARGUMENTS = {KEY: VALUE}
+_XML_TAG = re.compile(r"<[\w:]+>")
 _ABOUT_THINKING = re.compile(r"think|thought|reason", re.IGNORECASE)
 
 
@@ -65,8 +66,8 @@ class Learner:
         written = self._written_thought()
         has_channels = bool(self._header.strip()) and self._header in (between(written, THOUGHT, ANSWER) or "")
         own = [pair] if (pair := self._thinking_in(written)) else list(self._thinking_named_elsewhere())
-        # A fine-tuned model may think in another family's markers. Every reader knows `<think>` in plain text.
-        thinking = tuple(dict.fromkeys([*own, *OTHER_THINKING]))
+        # With no markers of its own, a model may be prompted to use another family's. Every reader knows `<think>`.
+        thinking = tuple(dict.fromkeys(own)) or OTHER_THINKING
         self._cut_header_at([marker for pair in (*thinking, THINKING_MARKERS[0]) for marker in pair])
         user, after_answer = self._user_frame()
         frames = [frame for frame in (user, self._tool_frame()) if frame]
@@ -131,13 +132,15 @@ class Learner:
             if isinstance(opener, str) and isinstance(closer, str):
                 yield self._controls.mark(opener.strip()), self._controls.mark(closer.strip())
         asked = "".join(self._prober.after_question([], ask=True, **switch) for switch in THINKING_SWITCHES)
+        yield from (pair for pair in OTHER_THINKING if pair[0] in asked or pair[1] in self._controls.added)
         prompted = {marker for marker in MARKER.findall(asked) if marker not in self._answered}
         added = {self._controls.restore(token): token for token in self._controls.added}
         for opener in sorted(prompted | self._controls.added):
             spelt = self._controls.restore(opener)
             if opener in prompted or _ABOUT_THINKING.search(spelt):
                 closers = [added[closer] for closer in _closers_of(spelt) if closer in added]
-                closers += [f"</{opener[1:]}"] * (opener in prompted and opener[1].isalpha() and opener[0] == "<")
+                if opener in prompted and _XML_TAG.fullmatch(opener):
+                    closers.append(f"</{opener[1:]}")
                 yield from ((opener, closer) for closer in closers[:1])
 
     def _user_frame(self) -> tuple[Frame | None, str]:
@@ -171,9 +174,8 @@ class Learner:
         closer = between(text, RESULT) or ""
         frame = self._frame("tool", stops[0], gap.partition(stops[0])[2], closer)
         if self._header not in closer:
-            thinking = prober.after_question([one, *results(RESULT)], ask=True, **THINKING_SWITCHES[1])
             closer = common_start(closer, between(prober.after_question([one, *results(RESULT)]), RESULT) or closer)
-            frame = frame._replace(closer=closer, cue=(between(thinking, RESULT) or "")[len(closer) :])
+            frame = frame._replace(closer=closer)
         separator = between(twice, RESULT, OTHER_RESULT) or ""
         if frame.opener.endswith('"') and frame.closer.startswith('"'):
             opener, closer = frame.opener[:-1], frame.closer[1:]

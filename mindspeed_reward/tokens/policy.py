@@ -13,7 +13,7 @@ from mindspeed_reward.rollout import Rollout, Vocabulary
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.tokens.controls import ControlTokens
 from mindspeed_reward.tokens.framing import Exchange
-from mindspeed_reward.tokens.known_families import read_raw_text, with_known_markers_read
+from mindspeed_reward.tokens.known_families import read_raw_text
 from mindspeed_reward.tokens.learning import Learner
 from mindspeed_reward.tokens.loading import vocabulary_of
 from mindspeed_reward.tokens.probes import Prober
@@ -116,8 +116,7 @@ class Policy:
         if isinstance(sample.prompt, str):
             cue = syntax.cue(mark(sample.prompt))
             sample = self._with_prompt(sample, mark(sample.prompt)) or sample
-        read = read_raw_text(sample, syntax, cue, mark)
-        return with_known_markers_read(sample) if read is sample else read
+        return read_raw_text(sample, syntax, cue, mark)
 
     def _with_prompt(self, sample: Sample, text: str) -> Sample | None:
         """The sample with the messages and tools behind its prompt. None where they cannot stand in for the text."""

@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from mindspeed_reward.messages import Message, text_of
@@ -23,14 +23,6 @@ class Prompt(NamedTuple):
     has_media: bool = False
 
 
-class _Head(NamedTuple):
-    """What a template writes before the first user turn's words, in one of its modes."""
-
-    # Its first group, if it has one, is the system message.
-    pattern: re.Pattern[str]
-    switch: dict[str, bool]
-
-
 class PromptReader:
     """Reads prompts as marked text. A group's rollouts have one prompt, so recent ones are remembered."""
 
@@ -44,7 +36,7 @@ class PromptReader:
         """All before the assistant's first turn after the user's last. Nothing, if this is not a whole conversation."""
         framing = self._syntax.framing
         first = framing.first_user_turn(conversation)
-        has_head = any(head.pattern.match(conversation) for head in self._heads("null"))
+        has_head = any(head.match(conversation) for head in self._heads("null"))
         if not has_head and (first is None or not MARKER.match(conversation)):
             return ""
         end = position = framing.end_of_others(conversation, first.end() if first else 0)
@@ -62,10 +54,10 @@ class PromptReader:
         tools = json.loads(given_tools) or tools_in(text)
         for shown in (tools, None) if tools else (None,):
             for head in self._heads(json.dumps(shown)):
-                start = head.pattern.match(text)
-                system = start[1] if start and head.pattern.groups else None
+                start = head.match(text)
+                system = start[1] if start and head.groups else None
                 if start and (system is None or self._syntax.plain(system) == self._syntax.restore(system)):
-                    return self._with_turns(system, text[start.end() :], shown, head.switch)
+                    return self._with_turns(system, text[start.end() :], shown)
         return self._with_unknown_head(text, tools)
 
     def _with_unknown_head(self, text: str, tools: Tools | None) -> Prompt | None:
@@ -74,12 +66,13 @@ class PromptReader:
         if start is None:
             return None
         head = re.sub(r"\A\s*system\b", "", self._syntax.plain(text[: start.start()].replace("><", ">\n<"))).strip()
-        return self._with_turns(head or None, text[start.end() :], None if head else tools, {})
+        return self._with_turns(head or None, text[start.end() :], None if head else tools)
 
-    def _with_turns(self, system: str | None, text: str, tools: Tools | None, switch: dict[str, bool]) -> Prompt:
+    def _with_turns(self, system: str | None, text: str, tools: Tools | None) -> Prompt:
         """`text` begins with the words of the first user turn."""
         syntax, framing = self._syntax, self._syntax.framing
-        text = text.removesuffix(syntax.cue(text))
+        cue = syntax.cue(text)
+        text = text.removesuffix(cue)
         end = framing.end_of_others(text, 0)
         first = framing.split_cue(text[:end])[0]
         messages = [] if system is None else [Message(role="system", content=syntax.plain(system))]
@@ -88,17 +81,20 @@ class PromptReader:
         messages = [Message(role=turn["role"], content=syntax.plain(text_of(turn))) for turn in messages]
         if text[end:].strip():
             messages += syntax.messages(framing.exchanges(text[end:]), tools=tools)
-        # A switch may add to each user turn, as GLM's `/nothink` does.
-        added = (
-            self._prober.after_question([], **switch).removesuffix(self._prober.after_question([])) if switch else ""
-        )
         for turn in messages:
-            if turn["role"] == "user":
-                turn["content"] = text_of(turn).removesuffix(added)
+            if turn["role"] == "user" and cue:
+                turn["content"] = text_of(turn).removesuffix(self._added_without_thinking)
         return Prompt(messages, tools, has_media)
 
-    def _find_heads(self, tools: str) -> list[_Head]:
-        heads: dict[str, _Head] = {}
+    @cached_property
+    def _added_without_thinking(self) -> str:
+        """What the template adds to each user turn when thinking is off, as GLM's adds `/nothink`."""
+        with_thinking, without = (self._prober.after_question([], **switch) for switch in THINKING_SWITCHES[1:])
+        return without.removesuffix(with_thinking)
+
+    def _find_heads(self, tools: str) -> list[re.Pattern[str]]:
+        """What the template writes before the first user's words, in each mode. A group is the system message."""
+        patterns = []
         # Without a system message first, so that the template's default one is not taken for the prompt's own.
         for turns in ([says("user", QUESTION)], [says("system", SYSTEM), says("user", QUESTION)]):
             for switch in THINKING_SWITCHES:
@@ -107,11 +103,8 @@ class PromptReader:
                 pieces = before.split(SYSTEM)
                 # Gemma joins a system message to the user's, with nothing that tells them apart.
                 if found and len(pieces) == len(turns) and (len(pieces) == 1 or pieces[1].strip()):
-                    pattern = self._any_bos() + "(.*?)".join(map(_with_any_date, self._without_bos(pieces)))
-                    heads.setdefault(
-                        pattern + str(switch.get("thinking") is False), _Head(re.compile(pattern, re.DOTALL), switch)
-                    )
-        return list(heads.values())
+                    patterns.append(self._any_bos() + "(.*?)".join(map(_with_any_date, self._without_bos(pieces))))
+        return [re.compile(pattern, re.DOTALL) for pattern in dict.fromkeys(patterns)]
 
     def _any_bos(self) -> str:
         """Trainers strip the template's BOS, or add their own to it."""

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
-from mindspeed_reward.messages import Content, Message, RawTurn, ToolCall, Untyped
-from mindspeed_reward.thinking import THINK_OPEN
+from mindspeed_reward.messages import Content, Message, RawTurn, ToolCall, Untyped, parameters_of
+from mindspeed_reward.thinking import THINK_OPEN, find_thoughts
 from mindspeed_reward.tokens.framing import Exchange, Framing
 from mindspeed_reward.tokens.literals import typed
 from mindspeed_reward.tokens.markers import any_of, without_last
@@ -39,10 +39,18 @@ class Syntax:
     def messages(self, exchanges: Iterable[Exchange], cue: str = "", tools: Tools = None) -> list[Message]:
         """The policy's turns, and what tools and users said between them."""
         messages = []
+        continued = ""
         for own, others in exchanges:
-            messages.append(self._message(self.turns.parse(self._turn_text(own, cue)), tools))
-            others, cue = self.framing.split_cue(others)
-            messages += self.heard(others, own)
+            text = continued + self._turn_text(own, cue)
+            turn = self.turns.parse(text)
+            if self._may_be_an_answer(turn, tools) and not others.strip():
+                turn = replace(self.turns, calls=None).parse(text)
+            messages.append(self._message(turn, tools))
+            # Some trainers put a tool's result into the middle of the thinking, which then goes on.
+            heard, cue = self.framing.split_cue(others)
+            is_same_turn = heard == others and not cue and without_last(own, self._endings) == own
+            continued = self._open_thought(text, turn) if is_same_turn else ""
+            messages += self.heard(heard, own)
         return messages
 
     def heard(self, others: str, own: str = "") -> list[Message]:
@@ -82,6 +90,20 @@ class Syntax:
     def _endings(self) -> frozenset[str]:
         return frozenset(self.framing.end_tokens)
 
+    def _may_be_an_answer(self, turn: ParsedTurn, tools: Tools) -> bool:
+        """Llama's call is bare JSON, and so is the answer to a task that asks for JSON."""
+        is_bare = (
+            self.turns.calls is not None and self.turns.calls.is_bare and not isinstance(self.turns, ChannelSyntax)
+        )
+        return is_bare and any(not parameters_of(call.name, tools) for call in turn.calls)
+
+    def _open_thought(self, text: str, turn: ParsedTurn) -> str:
+        """The marker that opened the thinking in which a text ends, or nothing."""
+        if any(not thought.is_closed for thought in find_thoughts(turn.content)):
+            return THINK_OPEN
+        pairs = self.turns.thinking if turn.reasoning and not turn.content else ()
+        return next((opener for opener, closer in pairs if opener in text and closer not in text), "")
+
     def _shows_thinking(self, own: str, cue: str) -> bool:
         has_tags = any(opener == THINK_OPEN for opener, _ in self.turns.thinking)
         return has_tags and (own.lstrip().startswith(THINK_OPEN) or self.turns.opens_thinking(cue))
@@ -107,8 +129,8 @@ class Syntax:
         return message
 
     def _call(self, call: ToolCall, tools: Tools) -> dict[str, Any]:
-        types = _argument_types(call.name, tools)
-        arguments = {key: _as_type(self._restored(value), types.get(key)) for key, value in call.arguments.items()}
+        parameters = parameters_of(call.name, tools)
+        arguments = {key: _as_type(self._restored(value), key, parameters) for key, value in call.arguments.items()}
         return {"type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _restored(self, value: Any) -> Any:
@@ -119,19 +141,12 @@ class Syntax:
         return list(map(self._restored, value)) if isinstance(value, list) else value
 
 
-def _argument_types(name: str, tools: Tools) -> dict[str, Any]:
-    """The JSON Schema type of each of a tool's parameters."""
-    for tool in tools or ():
-        try:
-            function = tool.get("function", tool)
-            if function["name"] == name:
-                return {key: schema.get("type") for key, schema in function["parameters"]["properties"].items()}
-        except (AttributeError, KeyError, TypeError):  # a schema of another shape says nothing of types
-            continue
-    return {}
-
-
-def _as_type(value: Any, kind: Any) -> Any:
+def _as_type(value: Any, key: str, parameters: Mapping[str, Any]) -> Any:
+    """An argument from XML gets the type that its tool's schema gives it."""
+    try:
+        kind = parameters["properties"][key]["type"]
+    except (KeyError, TypeError):
+        return value
     if not isinstance(value, Untyped) or not isinstance(kind, str):
         return value
     return str(value) if kind in ("string", "str") else typed(value)

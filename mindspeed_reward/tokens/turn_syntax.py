@@ -38,7 +38,8 @@ class TurnSyntax:
         """`text` follows the turn's header, and has no stop token."""
         reasoning, rest = self._split_thinking(text.removesuffix(self.after_answer))
         for opener, closer in self.thinking:
-            if opener in rest and opener != THINK_OPEN:
+            # Where we do not know the family, a lone opener may be a mere mention.
+            if opener != THINK_OPEN and (closer in rest or len(self.thinking) == 1):
                 rest = rest.replace(opener, THINK_OPEN).replace(closer, THINK_CLOSE)
         if self.before_answer.strip():
             rest = rest.replace(self.before_answer.strip(), "", 1)

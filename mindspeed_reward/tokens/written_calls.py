@@ -12,16 +12,24 @@ from mindspeed_reward.rows.strict_json import DECODER, load_json
 UNREADABLE = ToolCall("", None)
 
 _LONGEST_PYTHON = 100_000
-_OPENERS = re.compile(r"<\|python_tag\|>|<\|python_start\|>|<\|tool_call_start\|>|\[TOOL_CALLS\]")
-_CLOSERS = re.compile(r"<\|python_end\|>|<\|tool_call_end\|>")
+_OPENERS = re.compile(
+    r"<\|(?:python_tag|python_start|tool_call_start|tool_calls?|START_ACTION|plugin)\|>|\[TOOL_CALLS\]|functools(?=\[\{)"
+)
+_CLOSERS = re.compile(r"<\|(?:python_end|tool_call_end|/tool_calls?|END_ACTION|action_end)\|>")
+# Families and prompts spell the tag around a call in many ways, such as `<TOOLCALL>` and `<minimax:tool_call>`.
+_CALL_TAG = re.compile(r"<(/?)(?:\w{1,20}[:_]|｜DSML｜ ?)?(?:(?:tool|function)[_-]?calls?|calls)>", re.IGNORECASE)
+_INVOKE = re.compile(r"<([\w:｜ ]{0,20})invoke name=")
 _OTHER_FORMS = re.compile(r"tool▁call|<\|tool_call|\bto=functions\.|<invoke |invoke name=")
 _FENCED = re.compile(r"\A```\w{0,10}|```\Z")
 _BETWEEN_VALUES = re.compile(r"[\s;,]*")
-_LOOKS_LIKE_JSON_CALL = re.compile(r"\[?\s{0,20}\{\s{0,20}\"(?:name|type|function)\"")
+_LOOKS_LIKE_JSON_CALL = re.compile(r"\[?\s{0,20}\{\s{0,20}\"(?:name|type|function|tool_name|tool_call_id)\"")
 _LOOKS_LIKE_PYTHON_CALL = re.compile(r"\[\s{0,20}[\w.]{1,200}\(|[\w.]{1,200}\((?:\)\Z|\w{1,200} ?=)")
 
 
 def written_calls(text: str) -> list[ToolCall]:
+    """Every call in a text that no parser has read. One that cannot be read is `UNREADABLE`."""
+    if "<tool_call>" not in text:
+        text = _CALL_TAG.sub(r"<\1tool_call>", text)
     before, *blocks = text.split("<tool_call>")
     calls = _untagged(before)
     for block in blocks:
@@ -48,6 +56,8 @@ def as_call(value: Any) -> ToolCall:
     """From `{"name": ..., "arguments": ...}`, with Llama's `parameters` or inside OpenAI's `function`."""
     if isinstance(value, dict) and isinstance(value.get("function"), dict):
         value = value["function"]
+    if isinstance(value, dict) and "tool_name" in value:  # Cohere's
+        value = {"name": value["tool_name"], **value}
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return UNREADABLE
     given = [value[key] for key in ("arguments", "parameters", "args", "kwargs") if value.get(key) not in (None, "")]
@@ -61,6 +71,11 @@ def as_call(value: Any) -> ToolCall:
 def _tagged(body: str) -> list[ToolCall]:
     if body.startswith("<function="):
         return _functions(body)
+    if invoke := _INVOKE.match(body):
+        return _invocations(body, invoke[1])
+    if _LOOKS_LIKE_PYTHON_CALL.match(body):  # OLMo writes one on each line
+        calls = python_calls(body)
+        return python_calls(",".join(body.splitlines())) if calls == [UNREADABLE] else calls
     name, found, rest = body.partition("<arg_key>")
     if found or re.fullmatch(r"[\w.-]+", body):  # GLM
         pairs = [piece.partition("</arg_key>") for piece in rest.split("<arg_key>") if found]
@@ -118,6 +133,19 @@ def _functions(text: str) -> list[ToolCall]:
             )
         else:
             calls.append(as_call({"name": name.strip(), "arguments": body.strip()}))
+    return calls
+
+
+def _invocations(text: str, namespace: str) -> list[ToolCall]:
+    """`<invoke name="...">`, around `<parameter name="...">` tags."""
+    calls = []
+    for piece in text.split(f'<{namespace}invoke name="')[1:]:
+        content, closed, _ = piece.partition(f"</{namespace}invoke>")
+        head, *parameters = content.split(f'<{namespace}parameter name="')
+        values = [part.partition(">")[2].rpartition(f"</{namespace}parameter>") for part in parameters]
+        pairs = [(part.partition('"')[0], value[0]) for part, value in zip(parameters, values, strict=True)]
+        is_whole = closed and all(value[1] for value in values)
+        calls.append(_with_untyped(head.partition('"')[0], pairs) if is_whole else UNREADABLE)
     return calls
 
 

@@ -103,7 +103,7 @@ def mark_of(words):
 def expressed(turns, text):
     """The episode as the template has kept it. None if it lost a message or a call, or changed their order."""
     # Two of DeepSeek's templates write some episodes wrongly: they leave out a marker that they write elsewhere.
-    if text.count("calls▁begin") != text.count("calls▁end") or text.count("<think>") > text.count("</think>"):
+    if text.count("calls▁begin") != text.count("calls▁end") or re.search("<think>(?s:(?!</think>).)*<｜end", text):
         return None
     kept, marks = [], []
     for turn in turns:
