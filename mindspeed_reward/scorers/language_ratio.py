@@ -42,6 +42,7 @@ Script = Literal[
 
 class LanguageRatioSettings(Scorer.Settings):
     type: str = "language_ratio"
+    # The script whose share of the letters is the score.
     script: Script = "chinese"
     # Whether code and LaTeX, which have no language, are left out of the count.
     ignore_code: bool = True
@@ -55,6 +56,8 @@ class LanguageRatioSettings(Scorer.Settings):
 
 
 class LanguageRatioScorer(Scorer):
+    """The `language_ratio` scorer."""
+
     Settings: TypeAlias = LanguageRatioSettings
     shapes_only = True
 
@@ -70,5 +73,7 @@ class LanguageRatioScorer(Scorer):
             text = _CODE.sub(" ", text)
         letters = "".join(filter(str.isalpha, normalized("NFKC", text)))
         if not letters:
-            return Score(self.settings.empty)
-        return Score(sum(map(len, self._script.findall(letters))) / len(letters))
+            return Score(self.settings.empty, reason="The response has no letters to count.")
+        count = sum(map(len, self._script.findall(letters)))
+        reason = f"Of its {len(letters):,} letters, {count:,} are {self.settings.script.capitalize()}."
+        return Score(count / len(letters), reason=reason)

@@ -20,17 +20,19 @@ _NO_TOKENS = Score(error="counting tokens needs the row's `response_ids`, or the
 
 class LengthSettings(Scorer.Settings):
     type: str = "length"
-    # Exactly one of `target` and `max_length` is given; `shape` follows from it unless it is `cosine`.
+    # How the score depends on the length. It follows from `target` or `max_length`, unless it is `cosine`.
     shape: Literal["target", "overlong", "cosine"] | None = None
+    # The best length. Give either this or `max_length`.
     target: int | None = Field(default=None, ge=1)
+    # The length at which the score is lowest.
     max_length: int | None = Field(default=None, ge=1)
     # How far below `max_length` the overlong penalty starts; a fifth of it by default.
     buffer: int | None = Field(default=None, ge=0)
     # The cosine's lowest and highest score.
     range: Bounds = (0.0, 1.0)
-    # None is tokens with a tokenizer, and words without one.
+    # What is counted. By default it is tokens with a `tokenizer`, and words without one.
     unit: Literal["words", "characters", "tokens"] | None = None
-    # A hub name or a folder.
+    # The hub name or folder of a tokenizer to count with.
     tokenizer: str | None = None
 
     @model_validator(mode="after")
@@ -58,6 +60,8 @@ class LengthSettings(Scorer.Settings):
 
 
 class LengthScorer(Scorer):
+    """The `length` scorer. It counts what the policy wrote, and nothing of a tool's or a user's."""
+
     Settings: TypeAlias = LengthSettings
     shapes_only = True
 
@@ -81,7 +85,12 @@ class LengthScorer(Scorer):
             length = len(sample.response_ids)
         else:
             return _NO_TOKENS
-        return Score(self._value(length), extras={"length": length})
+        return Score(self._value(length), extras={"length": length}, reason=self._reason(length))
+
+    def _reason(self, length: int) -> str:
+        target, limit = self.settings.target, self.settings.max_length
+        aim = f"the target is {target:,}" if target else f"the limit is {limit:,}"
+        return f"The length in {self._unit} is {length:,}, and {aim}."
 
     def _value(self, length: int) -> float:
         settings = self.settings

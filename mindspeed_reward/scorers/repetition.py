@@ -12,7 +12,9 @@ from mindspeed_reward.types import Score
 
 class RepetitionSettings(Scorer.Settings):
     type: str = "repetition"
+    # How many units make one n-gram.
     n: int = Field(default=3, ge=1, le=1000)
+    # What an n-gram is made of.
     unit: Literal["words", "characters"] = "words"
 
 
@@ -29,6 +31,7 @@ class RepetitionScorer(Scorer):
         units = split_words(text.casefold()) if self.settings.unit == "words" else text.casefold()
         count = len(units) - n + 1
         if count < 1:
-            return Score(0.0)
+            return Score(0.0, reason=f"The response has fewer than {n} {self.settings.unit}, so nothing repeats.")
         distinct = set(zip(*(units[offset:] for offset in range(n)), strict=False))
-        return Score(len(distinct) / count - 1)
+        reason = f"Of its {count:,} runs of {n} {self.settings.unit}, {count - len(distinct):,} repeat an earlier one."
+        return Score(len(distinct) / count - 1, reason=reason)

@@ -31,6 +31,7 @@ OPENED = GOOD.removeprefix("<think>")
         ("boxed", r"so \boxed{\frac{1}{2}}", 1),
         ("boxed", r"so \boxed{\frac{1}{2}", 0),
         ("boxed", r"so \boxed{}", 0),
+        ("boxed", r"<think>\boxed{4}</think>No idea", 0),
     ],
 )
 def test_styles(style, response, expected):
@@ -72,3 +73,12 @@ def test_a_pattern_is_searched_for_and_cannot_run_away():
 def test_bad_settings_are_refused(settings):
     with pytest.raises(ConfigError, match="pattern"):
         pipeline("format", **settings)
+
+
+@pytest.mark.parametrize("layout", ["<think>{}</think>{}", "<think>\n{}\n</think>\n{}", "<think> {} </think> {}"])
+def test_a_pattern_gives_split_thinking_the_score_of_its_raw_text(layout):
+    with pipeline("format", pattern="^" + layout.format(".*?", "<answer>.*?</answer>") + "$") as rewards:
+        for answer, expected in (("<answer>4</answer>", 1), ("4", 0)):
+            split = [{"role": "assistant", "reasoning_content": "a", "content": answer}]
+            responses = (layout.format("a", answer), split, f"[THINK]a[/THINK]{answer}</s>")
+            assert [score_one(rewards, response).reward for response in responses] == [expected] * 3

@@ -209,3 +209,65 @@ def test_calls_are_paired_as_well_as_any_order_would(fits):
 @pytest.mark.parametrize("column", [None, "", "call it", "[{", [3], [{"name": "f", "input": {"x": 1}}], [{"f": 1}]])
 def test_calls_that_cannot_be_read_fail_the_row(rewards, column):
     assert "'expected_calls'" in score_one(rewards, hermes([TIME]), expected_calls=column).errors["it"]
+
+
+RAIN = {"town": "Bergen", "days": 2}
+RAIN_JSON = json.dumps(RAIN)
+RAIN_CALL = json.dumps({"name": "rainfall", "arguments": RAIN})
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>rainfall<｜tool▁sep｜>{RAIN_JSON}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>rainfall\n"
+        f"```json\n{RAIN_JSON}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        f"<|channel|>commentary to=functions.rainfall <|constrain|>json<|message|>{RAIN_JSON}<|call|>",
+        f" to=functions.rainfall<|channel|>commentary json<|message|>{RAIN_JSON}<|call|>",
+        '<|tool_call>call:rainfall{town:<|"|>Bergen<|"|>,days:2}<tool_call|>',
+        f"[THINK]Ask.[/THINK][TOOL_CALLS][{RAIN_CALL}]",
+        f"<TOOLCALL>[{RAIN_CALL}]</TOOLCALL>",
+        f"<tool_calls>[{RAIN_CALL}]</tool_calls>",
+        f"<|tool_call|>[{RAIN_CALL}]<|/tool_call|>",
+        f'<|START_ACTION|>[{{"tool_call_id": "0", "tool_name": "rainfall", "parameters": {RAIN_JSON}}}]<|END_ACTION|>',
+        '<function_calls>rainfall(town="Bergen", days=2)</function_calls>',
+        '<minimax:tool_call>\n<invoke name="rainfall">\n<parameter name="town">Bergen</parameter>\n'
+        '<parameter name="days">2</parameter>\n</invoke>\n</minimax:tool_call>',
+        "<seed:tool_call>\n<function=rainfall>\n<parameter=town>Bergen</parameter>\n<parameter=days>2</parameter>\n"
+        "</function>\n</seed:tool_call>",
+    ],
+)
+def test_a_call_in_any_familys_text_is_right_where_it_is_wanted_and_wrong_where_it_is_not(response):
+    wanted = [[{"name": "rainfall", "arguments": RAIN | {"days": days}}] for days in (2, 3)]
+    with pipeline("tool_calls") as rewards:
+        found = [score_one(rewards, response, expected_calls=calls).reward for calls in (*wanted, [])]
+        cut_off = score_one(rewards, response[: response.index("Bergen")], expected_calls=[]).reward
+    assert (found, cut_off) == ([1, 0, 0], 0)
+
+
+@pytest.mark.parametrize(
+    ("given", "wanted", "expected"),
+    [
+        ({"unit": None}, {}, 1),
+        ({"unit": "mm"}, {}, 1),
+        ({}, {"unit": "mm"}, 1),
+        ({"unit": "in"}, {}, 0),
+        ({}, {"unit": "in"}, 0),
+        ({"unit": "mm"}, {"unit": "in"}, 0),
+        ({"other": None}, {}, 0),
+    ],
+)
+def test_an_optional_argument_at_its_default_is_one_left_out(given, wanted, expected):
+    properties = {"town": {"type": "string"}, "days": {"type": "integer"}, "unit": {"default": "mm"}}
+    parameters = {"type": "object", "properties": properties, "required": ["town", "days"]}
+    row = {"tools": [{"type": "function", "function": {"name": "rainfall", "parameters": parameters}}]}
+    row["expected_calls"] = [{"name": "rainfall", "arguments": RAIN | wanted}]
+    with pipeline("tool_calls") as rewards:
+        assert score_one(rewards, hermes([("rainfall", RAIN | given)]), **row).reward == expected
+
+
+def test_a_reply_may_be_expected_in_place_of_a_call():
+    reply = {"type": "message", "content": "For which town?"}
+    with pipeline("tool_calls") as rewards:
+        responses = ("Which town do you mean?", hermes([("rainfall", RAIN)]))
+        assert [score_one(rewards, response, expected_calls=reply).reward for response in responses] == [1, 0]

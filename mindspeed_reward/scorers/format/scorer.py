@@ -10,26 +10,22 @@ from pydantic import Field, field_validator, model_validator
 from mindspeed_reward.runtime.pool import ProcessPool, Stopped
 from mindspeed_reward.runtime.threads import default_workers
 from mindspeed_reward.sample import Sample
-from mindspeed_reward.scorers.answers.conclusion import without_end_tokens
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.format import rules
 from mindspeed_reward.types import Score
 
-_STYLES = {
-    "think_answer": rules.is_think_then_answer,
-    "think": rules.is_think_then_text,
-    "boxed": rules.has_box,
-}
-_VERDICTS = {False: Score(0.0), True: Score(1.0)}
+_STYLES = {"think_answer": rules.think_answer_fault, "think": rules.think_fault, "boxed": rules.boxed_fault}
 _MOST_WORKERS = 4
 _MEMORY_MB = 1024
 
 
 class FormatSettings(Scorer.Settings):
     type: str = "format"
+    # Thinking and then an `<answer>` block, thinking and then any text, or a final answer with a `\boxed{}`.
     style: Literal["think_answer", "think", "boxed"] = "think_answer"
     # A regular expression to search for, in place of `style`.
     pattern: str | None = None
+    # The seconds allowed for one search for `pattern`.
     timeout: float = Field(default=2, gt=0)
 
     @field_validator("pattern")
@@ -49,6 +45,8 @@ class FormatSettings(Scorer.Settings):
 
 
 class FormatScorer(Scorer):
+    """The `format` scorer."""
+
     Settings: TypeAlias = FormatSettings
     shapes_only = True
     applies_timeout = True
@@ -61,20 +59,20 @@ class FormatScorer(Scorer):
             self._pool = ProcessPool("The format scorer", setup, min(default_workers(), _MOST_WORKERS), _MEMORY_MB, 2)
 
     def score(self, sample: Sample) -> Score | Awaitable[Score]:
-        text = sample.last_turn
-        if text is None:
+        if sample.response is None:
             return NO_TEXT
         if self._pool:
-            return self._search(self._pool, text)
-        return _VERDICTS[_STYLES[self.settings.style](without_end_tokens(text))]
+            return self._search(self._pool, rules.spellings(sample))
+        fault = _STYLES[self.settings.style](sample)
+        return Score(float(fault is None), reason=fault or f"The response has the layout `{self.settings.style}`.")
 
     def close(self) -> None:
         if self._pool:
             self._pool.close()
 
-    async def _search(self, pool: ProcessPool, text: str) -> Score:
-        found = await pool.run(text, self.settings.timeout)
+    async def _search(self, pool: ProcessPool, texts: list[str]) -> Score:
+        found = await pool.run(texts, self.settings.timeout)
         if isinstance(found, Stopped):
             advice = "Simplify it: nested repeats such as (a+)+ are the usual cause"
             return Score(error=f"the pattern {found.reason}. {advice}")
-        return _VERDICTS[found]
+        return Score(float(found), reason=f"The pattern is {'' if found else 'not '}found in the response.")

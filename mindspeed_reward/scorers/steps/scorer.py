@@ -34,6 +34,7 @@ class StepsSettings(NetworkSettings):
     marker: str | None = Field(default=None, min_length=1)
     # Whether the steps stand under the chat template, or straight after the prompt.
     format: Literal["auto", "chat", "plain"] = "auto"
+    # How the steps' probabilities become one score.
     reduce: Literal["min", "mean", "last", "product"] = "min"
     # The label that means "right". None is the second of two.
     output: int | None = Field(default=None, ge=0)
@@ -42,6 +43,8 @@ class StepsSettings(NetworkSettings):
 
 
 class StepsScorer(NetworkScorer):
+    """The `steps` scorer."""
+
     Settings: TypeAlias = StepsSettings
     task = Task.REWARD
 
@@ -92,4 +95,6 @@ class StepsScorer(NetworkScorer):
         # A lone output is a logit against 0.
         totals = np.logaddexp.reduce(logits, axis=1) if logits.shape[1] > 1 else np.logaddexp(logits[:, 0], 0)
         steps = np.exp(logits[:, self._output] - totals)
-        return Score(float(_REDUCTIONS[self.settings.reduce](steps)), extras={"steps": steps.tolist()})
+        worst = int(steps.argmin())
+        reason = f"The least likely step to be right is step {worst + 1} of {len(steps)}, at {steps[worst]:.3g}."
+        return Score(float(_REDUCTIONS[self.settings.reduce](steps)), extras={"steps": steps.tolist()}, reason=reason)

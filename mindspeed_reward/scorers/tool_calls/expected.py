@@ -1,39 +1,64 @@
 """The calls that a row expects, and whether a call is one of them."""
 
-import ast
 import re
-import warnings
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mindspeed_reward.messages import ToolCall, Untyped
-from mindspeed_reward.rows.strict_json import load_json
 from mindspeed_reward.scorers.columns import structured
+from mindspeed_reward.tokens.literals import typed
 from mindspeed_reward.tokens.written_calls import UNREADABLE, as_call, python_calls, written_calls
 
 _MAY_BE_LEFT_OUT = ""
-_LONGEST_LITERAL = 100_000
-_KNOWN_KEYS = {"name", "arguments", "parameters", "args", "kwargs", "function", "type", "id", "index"}
+_KNOWN_KEYS = {
+    "name",
+    "arguments",
+    "parameters",
+    "args",
+    "kwargs",
+    "function",
+    "type",
+    "id",
+    "call_id",
+    "index",
+    "status",
+}
 # BFCL also ignores signs, points and slashes, which makes "-1.5" equal "15". Between letters they are only spelling.
 _SPELLING = re.compile(r"\s+|(?<!\d)[,.](?!\d)|,(?=\s)|(?<=[a-z]{2})[-_](?=[a-z]{2})")
 
 
 @dataclass(frozen=True)
 class ExpectedCall:
+    """One call that a row expects."""
+
     name: str
     arguments: dict[str, Any]
     # As in BFCL: each argument, nested ones too, lists the values that it may have.
     lists_values: bool
 
-    def accepts(self, call: ToolCall) -> bool:
+    def accepts(self, call: ToolCall, parameters: Mapping[str, Any]) -> bool:
+        """`parameters` is the JSON schema of the tool's arguments, which may be empty."""
         # OpenAI's API allows no dot in a name, so a model is shown `math_gcd` for `math.gcd`.
         is_named = call.name in (self.name, self.name.replace(".", "_"))
-        return is_named and self._same(call.arguments, self.arguments)
+        if not is_named or not isinstance(call.arguments, dict):
+            return False
+        # Spelling out an optional argument's default is the same as leaving it out.
+        given, wanted = dict(call.arguments), dict(self.arguments)
+        for key, schema in _optional(parameters).items():
+            default = schema.get("default")
+            if key in given and wanted.get(key) is None and any(self._is(given[key], one) for one in (None, default)):
+                del given[key]
+            elif key not in given and key in wanted and not self.lists_values and self._is(wanted[key], default):
+                del wanted[key]
+        return self._same(given, wanted)
+
+    def _is(self, given: Any, value: Any) -> bool:
+        return replace(self, lists_values=False)._same(given, value)
 
     def _same(self, given: Any, wanted: Any) -> bool:
         if isinstance(given, Untyped) and not isinstance(wanted, str):
-            given = _typed(given)
+            given = typed(given)
         if isinstance(wanted, dict):
             return isinstance(given, dict) and self._same_members(given, wanted)
         if isinstance(wanted, list):
@@ -66,10 +91,26 @@ def read_expected(column: Any) -> list[ExpectedCall]:
     else:
         calls = structured(column)
     if isinstance(calls, dict):
-        calls = calls.get("tool_calls") or [calls]
+        calls = _calls_of_action(calls)
     if not isinstance(calls, list):
         raise ValueError("must hold a list of calls. An empty list means that no tool should be called")
     return [_expected_call(call) for call in calls]
+
+
+def _calls_of_action(action: dict[str, Any]) -> Any:
+    """From one call, a chat message, or one of NeMo Gym's expected actions."""
+    if action.get("type") == "function_call_batch":
+        return action.get("calls")
+    is_reply = action.get("type") == "message" or action.get("role") == "assistant"
+    return action.get("tool_calls") or ([] if is_reply else [{k: v for k, v in action.items() if v is not None}])
+
+
+def _optional(parameters: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    properties, required = parameters.get("properties"), parameters.get("required")
+    if not isinstance(properties, Mapping):
+        return {}
+    required = required if isinstance(required, list) else []
+    return {key: schema for key, schema in properties.items() if key not in required and isinstance(schema, Mapping)}
 
 
 def _expected_call(given: Any) -> ExpectedCall:
@@ -87,8 +128,8 @@ def _expected_call(given: Any) -> ExpectedCall:
     if not isinstance(call, ToolCall) or call is UNREADABLE:
         forms = '{"name": ..., "arguments": {...}} or {name: {argument: [allowed values]}}'
         raise ValueError(f"has a call that cannot be read: {repr(given)[:100]}. Write {forms}")
-    typed = {key: _typed(value) if isinstance(value, Untyped) else value for key, value in call.arguments.items()}
-    return ExpectedCall(call.name, typed, lists_values=False)
+    values = {key: typed(value) if isinstance(value, Untyped) else value for key, value in call.arguments.items()}
+    return ExpectedCall(call.name, values, lists_values=False)
 
 
 def _values(allowed: list[Any]) -> list[Any]:
@@ -96,16 +137,6 @@ def _values(allowed: list[Any]) -> list[Any]:
     return (
         allowed if all(isinstance(one, str) for one in allowed) else [one for one in allowed if one != _MAY_BE_LEFT_OUT]
     )
-
-
-def _typed(text: str) -> Any:
-    """Templates write such a value as JSON, or as Python prints it."""
-    with suppress(ValueError):
-        return load_json(text)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ast.literal_eval(text[:_LONGEST_LITERAL].strip())
-    return str(text)
 
 
 def _spelled(text: str) -> str:

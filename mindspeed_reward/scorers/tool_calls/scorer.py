@@ -1,10 +1,10 @@
 """The tool calls that a response makes, against those that its row expects."""
 
+import re
 from typing import Literal, TypeAlias
 
-from mindspeed_reward.messages import ToolCall, calls_of
+from mindspeed_reward.messages import ToolCall, calls_of, parameters_of
 from mindspeed_reward.sample import CUT_OFF_REASON, FinalAnswer, Sample
-from mindspeed_reward.scorers.answers.conclusion import tagged_answers
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.columns import bad_column, plain_data
 from mindspeed_reward.scorers.tool_calls.expected import read_expected
@@ -23,6 +23,8 @@ class ToolCallsSettings(Scorer.Settings):
 
 
 class ToolCallsScorer(Scorer):
+    """The `tool_calls` scorer."""
+
     Settings: TypeAlias = ToolCallsSettings
     is_check = True
 
@@ -41,7 +43,8 @@ class ToolCallsScorer(Scorer):
         made = _calls_made(sample)
         # Calls past the expected number each cancel a right one, so that trying several never pays.
         surplus = max(0, len(made) - len(expected))
-        fits = [[wanted.accepts(call) for call in made] for wanted in expected]
+        schemas = [parameters_of(call.name, sample.tools) for call in made]
+        fits = [list(map(wanted.accepts, made, schemas)) for wanted in expected]
         matched = _most_in_order(fits) if self.settings.ordered else _most_pairs(fits)
         extras = {"matched": matched, "made": len(made), "expected": len(expected)}
         if not expected:
@@ -74,8 +77,8 @@ def _calls_made(sample: Sample) -> list[ToolCall]:
 
 
 def _calls_in_text(text: str) -> list[ToolCall]:
-    pieces = tagged_answers(text) if text.startswith("<answer>") and text.endswith("</answer>") else [text]
-    return [call for piece in pieces for call in written_calls(piece)]
+    is_tagged = text.startswith("<answer>") and text.endswith("</answer>")
+    return [call for piece in (re.split("</?answer>", text) if is_tagged else [text]) for call in written_calls(piece)]
 
 
 def _most_pairs(fits: list[list[bool]]) -> int:
