@@ -16,7 +16,13 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
 
 from mindspeed_reward.errors import RewardError
-from mindspeed_reward.runtime.sandbox.guest.processes import adopt_orphans, die_with_parent, end_descendants, own_memory
+from mindspeed_reward.runtime.sandbox.guest.processes import (
+    adopt_orphans,
+    die_with_parent,
+    end_descendants,
+    exit_as,
+    own_memory,
+)
 
 # A worker is replaced once it has kept this share of its memory, so that every request finds the rest free.
 _KEPT_SHARE = 0.25
@@ -70,18 +76,7 @@ def _guard(worker: int, host: int) -> NoReturn:
         pass  # An orphan of the worker's.
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM, signal.SIGALRM])
     end_descendants()
-    _exit_as(os.waitstatus_to_exitcode(ended[1]))
-
-
-def _exit_as(status: int) -> NoReturn:
-    """End the way that the worker did, for the pool to report."""
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
-            signal.signal(-status, signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
-    os._exit(status)
+    exit_as(os.waitstatus_to_exitcode(ended[1]))
 
 
 def _serve(channel: Connection) -> None:

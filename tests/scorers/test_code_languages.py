@@ -1,5 +1,6 @@
 """Programs in languages other than Python, and checkers for tasks with several right outputs."""
 
+import random
 import shutil
 
 import pytest
@@ -8,7 +9,7 @@ from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.scorers.code.blocks import find_whole_program
 from mindspeed_reward.scorers.code.languages import find_language
 from tests.runtime.sandboxes import ISOLATING_SANDBOXES, open_or_skip
-from tests.scorers.scoring import pipeline, score_one
+from tests.scorers.scoring import our_processes, pipeline, score_one
 
 CASES = [{"input": "1 2\n", "output": "3\n"}, {"input": "40 2\n", "output": "42\n"}]
 ADDERS = {
@@ -78,6 +79,38 @@ def test_a_compiled_program_that_goes_wrong_scores_0(rewards, body, outcome):
     program = f"#include <stdio.h>\n#include <stdlib.h>\n#include <unistd.h>\nint main() {{ {body} }}"
     result = score_one(rewards, program, tests=CASES[:1], language="c")
     assert (result.reward, result.extras["it"]["outcome"]) == (0, outcome)
+
+
+# It echoes its input, and first does what that names.
+ECHO = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+int main() {
+    int c, first = ungetc(getchar(), stdin);
+    if (first == 's') usleep(60000);
+    if (first == 'e') fputs("note", stderr);
+    if (first == 'f' && !fork()) sleep(20), _exit(0);
+    if (first == 'x') return 3;
+    if (first == 'a') abort();
+    if (first == 'l') for (;;);
+    while ((c = getchar()) != EOF) putchar(first == 'w' ? '?' : c);
+}
+"""
+
+
+@pytest.mark.parametrize("sandbox", ISOLATING_SANDBOXES)
+def test_each_of_a_binarys_cases_is_judged_alone(sandbox):
+    needs("c")
+    chance = random.Random(0)
+    right = ["1", "22 22", "3" * 300, "4" * 2**21, "slow", "errors", "forks"]
+    inputs = [*chance.choices(right[:3], k=60), *right, *right, "x", "abort", "loops", "wrong", "wrong"]
+    chance.shuffle(inputs)
+    before = our_processes()
+    with open_or_skip(sandbox, credit="share", case_timeout=0.3, max_processes=2) as rewards:
+        result = score_one(rewards, ECHO, tests={"inputs": inputs, "outputs": inputs}, language="c")
+    assert result.reward == 74 / 79
+    assert our_processes() <= before
 
 
 def test_the_compiler_cannot_read_our_files(isolated, tmp_path):

@@ -80,6 +80,8 @@ class Confinement:
         caps = {
             resource.RLIMIT_AS: limits.address_bytes,
             resource.RLIMIT_DATA: limits.data_bytes,
+            # Never reached under a supervisor. It ends a process that has outlived one which was killed.
+            resource.RLIMIT_CPU: min(int(self._job["wall_seconds"]) + 60, 10**8),
             resource.RLIMIT_FSIZE: limits.file_bytes + 1,
             # Just above the limit, so that the supervisor sees it passed even once the program itself has exited.
             resource.RLIMIT_NPROC: limits.processes + 3 + (not self._job["inputs"]) + self._job["other_tasks"],

@@ -5,10 +5,15 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import sys
 import time
 from collections import namedtuple
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
@@ -135,6 +140,17 @@ def end_descendants() -> None:
             if os.waitpid(-1, os.WNOHANG)[0] == 0:
                 kill_descendants()
                 time.sleep(0.001)
+
+
+def exit_as(status: int) -> NoReturn:
+    """End the way that a child did. `status` is an exit status, or the negative number of a signal."""
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # SIGKILL has no handler to reset.
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+    os._exit(status)
 
 
 def is_outside_kill(status: int) -> bool:

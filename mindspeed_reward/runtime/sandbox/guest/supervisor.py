@@ -16,6 +16,7 @@ import warnings
 from collections.abc import Callable
 
 from . import processes, program
+from .binaries import launch_cases
 from .clock import CONTACTS, Clock, new_meter
 from .confinement import Confinement, Limits
 from .examiner import examine
@@ -29,6 +30,7 @@ from .watch import StarvedError, Watch
 _FAULTS = ("memory_limit", "wrong_answer", "exception", "early_exit", "crash", "ended")
 # What a shell or a compiler prints when one of its children is killed.
 _SIGNS_OF_A_KILL = ("Killed", "Terminated", "SIGKILL", "SIGTERM", "signal: killed", "signal 9")
+_MOST_CASES_A_LAUNCHER = 1000
 _COMPILER_LIMITS = Limits(memory_bytes=2 << 30, file_bytes=1 << 28, processes=256, address_bytes=0, data_bytes=0)
 
 
@@ -147,9 +149,10 @@ class Supervisor:
         if job["commands"] and (failure := self._compile()):
             return {**report, "runs": [failure]}
         seconds_left = job["total_seconds"]
-        for given in job["inputs"]:
-            run, seconds = self._run_case(given, min(job["timeout"], seconds_left) + job["start_seconds"])
-            report["runs"].append(run)
+        while (case := len(report["runs"])) < len(job["inputs"]):
+            runs, seconds = self._run_from(case, min(job["timeout"], seconds_left) + job["start_seconds"])
+            report["runs"] += runs
+            run = runs[-1]
             seconds_left -= min(max(0, seconds - job["start_seconds"]), job["timeout"])
             out_of_time = run["outcome"] == "timeout" and (seconds_left < 1e-9 or not job["per_case"])
             if out_of_time or run["outcome"] == "output_limit" or (run["outcome"] and not job["keep_going"]):
@@ -193,26 +196,38 @@ class Supervisor:
         detail = f"the compiler hit its {breach}" if breach else first_error or _outcome(statuses[child], notes)[1]
         return {"outcome": "compile_error", "detail": detail[:400]}
 
-    def _run_case(self, given: str | list | dict, seconds: float) -> tuple[dict, float]:
-        """One case's run, and the time that it took."""
-        function = self._job["function"]
+    def _run_from(self, case: int, seconds: float) -> tuple[list[dict], float]:
+        """The run of this case, or for a binary those of several, and the time that the last one took."""
+        job = self._job
+        given, function = job["inputs"][case], job["function"]
         streams = _new_streams()
         if isinstance(given, str):
             with open(streams[0], "wb", closefd=False) as standard_input:
                 standard_input.write(given.encode(errors="replace"))
             os.lseek(streams[0], 0, os.SEEK_SET)
+        is_binary = bool(job["commands"]) and job["commands"]["run"][0].startswith("./")
+        limits = self._limits._replace(processes=self._limits.processes + is_binary)
+        meter = new_meter() if is_binary else None
 
         def body(notes: Notes) -> None:
-            if self._response is None:
-                self._execute(self._job["commands"]["run"])
+            if meter is not None:
+                self._prepare_to_execute()
+                later = job["inputs"][case + 1 : case + _MOST_CASES_A_LAUNCHER]
+                launch_cases(
+                    job["commands"]["run"], later, job["start_seconds"], self._output_left, meter, notes
+                )
+            elif self._response is None:
+                self._execute(job["commands"]["run"])
             elif isinstance(given, str):
                 program.run_script(self._response)
             else:
                 program.run_call(self._response, function, given, notes)
 
-        child = self._confinement.start(body, streams, self._limits)
-        statuses, breach, seconds = self._wait(child, self._limits, seconds)
+        child = self._confinement.start(body, streams, limits)
+        statuses, breach, seconds = self._wait(child, limits, seconds, meter)
         output, errors, notes, breach = self._finish(streams, statuses, breach)
+        earlier = [{"outcome": "", "output": text} for kind, text in notes if is_binary and kind == "output"]
+        self._output_left -= sum(len(run["output"]) for run in earlier)
         outcome, detail = (breach, "") if breach else _outcome(statuses[child], notes)
         if function:
             output = dict(notes).get("returned", "")
@@ -222,19 +237,27 @@ class Supervisor:
             elif not output and not outcome:
                 outcome, detail = "early_exit", "exited with status 0 before it returned"
         explanation = f"Its standard error began {errors[:300]!r}." if outcome and errors else ""
-        return {"outcome": outcome, "detail": detail, "output": output, "explanation": explanation}, seconds
+        return [*earlier, {"outcome": outcome, "detail": detail, "output": output, "explanation": explanation}], seconds
 
     def _execute(self, command: list[str]) -> None:
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it.
-        os.environ.update(self._job["commands"]["environment"])
+        self._prepare_to_execute()
         os.execvp(command[0], command)
 
-    def _wait(self, child: int, limits: Limits, seconds: float) -> tuple[dict[int, int], str, float]:
+    def _prepare_to_execute(self) -> None:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it.
+        os.environ.update(self._job["commands"]["environment"])
+
+    def _wait(
+        self, child: int, limits: Limits, seconds: float, meter: memoryview | None = None
+    ) -> tuple[dict[int, int], str, float]:
+        """The exit statuses, the limit that was breached, and the time taken. `meter` is a launcher's."""
         clock = Clock(self._job["sends_signals"])
-        statuses, breach = self._watch.wait(
-            child, limits, clock, lambda: "timeout" if clock.program_seconds > seconds else ""
-        )
-        return statuses, breach, clock.program_seconds
+
+        def taken() -> float:
+            return clock.program_seconds - (meter[0] if meter else 0)
+
+        statuses, breach = self._watch.wait(child, limits, clock, lambda: "timeout" if taken() > seconds else "")
+        return statuses, breach, taken()
 
     def _finish(self, streams: list[int], statuses: dict[int, int], breach: str) -> tuple[str, str, list, str]:
         """End what is left, and give the program's output, its errors, its notes, and the limit that it breached."""
