@@ -5,6 +5,7 @@ python -m benchmarks.code_languages [--repeats N]
 
 import argparse
 import contextlib
+import logging
 import shlex
 import statistics
 import subprocess
@@ -55,6 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--repeats", type=int, default=5)
     repeats = parser.parse_args().repeats
+    logging.disable(logging.WARNING)  # To the alarms, one program after another looks like a policy that changes.
     with contextlib.ExitStack() as opened:
         folder = Path(opened.enter_context(tempfile.TemporaryDirectory()))
         for number, case in enumerate(_CASES):

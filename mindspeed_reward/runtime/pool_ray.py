@@ -56,7 +56,7 @@ class _NodePool:
 
 
 @dataclass
-class _Node:
+class _RayNode:
     id: str
     address: str
     actor: Any
@@ -77,7 +77,7 @@ class RayPool:
     ) -> None:
         self._name, self._setup, self._workers = name, setup, workers
         self._memory_mb, self._attempts = memory_mb, attempts
-        self._nodes: dict[str, _Node] = {}
+        self._nodes: dict[str, _RayNode] = {}
         self._losses: Counter[str] = Counter()
         self._last_loss = ""
         self._looked = self._last_had_nodes = time.monotonic()
@@ -133,7 +133,7 @@ class RayPool:
                 for node in nodes:
                     ray.kill(node.actor)
 
-    async def _run_on(self, node: _Node, request: Any, timeout: float) -> Any:
+    async def _run_on(self, node: _RayNode, request: Any, timeout: float) -> Any:
         running = node.actor.run.remote(request, timeout)
         try:
             result = await asyncio.wait_for(running, self._longest(timeout))
@@ -149,7 +149,7 @@ class RayPool:
     def _longest(self, timeout: float) -> float:
         return (self._attempts + ATTEMPTS) * (START_SECONDS + backstop_seconds(timeout))
 
-    async def _take(self) -> _Node:
+    async def _take(self) -> _RayNode:
         async with self._line:
             while True:
                 if not ray.is_initialized():
@@ -181,9 +181,9 @@ class RayPool:
                     num_cpus=0, scheduling_strategy=place, max_concurrency=slots + 1000
                 )
                 started = actor.remote(self._name, self._setup, slots, self._memory_mb, self._attempts)
-                self._nodes[node_id] = _Node(node_id, entry["NodeManagerAddress"], started, slots)
+                self._nodes[node_id] = _RayNode(node_id, entry["NodeManagerAddress"], started, slots)
 
-    def _lose(self, node: _Node, error: Exception) -> None:
+    def _lose(self, node: _RayNode, error: Exception) -> None:
         if self._nodes.get(node.id) is node:
             del self._nodes[node.id]
             self._losses[node.id] += 1
@@ -193,7 +193,7 @@ class RayPool:
             logger.warning("%s lost its pool on %s, whose rows go to other nodes: %s", self._name, node.address, cause)
             ray.kill(node.actor)
 
-    def _unwrap(self, node: _Node, result: Any) -> Any:
+    def _unwrap(self, node: _RayNode, result: Any) -> Any:
         if isinstance(result, RewardError | MachineFault):
             raise type(result)(f"On the Ray node {node.address}: {result}")
         return result

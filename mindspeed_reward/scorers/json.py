@@ -18,7 +18,7 @@ from mindspeed_reward.rows.strict_json import load_json
 from mindspeed_reward.runtime.pool import ProcessPool, Stopped
 from mindspeed_reward.runtime.threads import default_workers
 from mindspeed_reward.sample import CUT_OFF_REASON, Sample
-from mindspeed_reward.scorers.answers.conclusion import tagged_answers
+from mindspeed_reward.scorers.answers.tags import tagged_answers
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.columns import bad_column, structured
 from mindspeed_reward.scorers.stalls import Stalls

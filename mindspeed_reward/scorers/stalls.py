@@ -9,7 +9,7 @@ from mindspeed_reward.runtime.pool import Stopped
 class Stalls:
     """One scorer's counts of stopped checks, for `metrics()`."""
 
-    def __init__(self, scorer_type: str = "") -> None:
+    def __init__(self) -> None:
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
 

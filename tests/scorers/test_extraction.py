@@ -65,7 +65,7 @@ SOLUTION = "def add(a, b):\n    return a + b"
         "1. Write it:\n   ```python\n   def add(a, b):\n       return a + b\n   ```",
         f"```python\ndef add(a, b): pass\n```\nBetter:\n```python\n{SOLUTION}\n```",
         f"```python\n{SOLUTION}\n```\nUse:\n```python\nprint(add(1, 2))\n```\n```\n3\n```\n```bash\nls\n```",
-        f"<think>```python\ndef add(): pass\n```</think><answer>\n{SOLUTION}\n</answer>",
+        f"```python\ndef add(): pass\n```\n<answer>\n{SOLUTION}\n</answer>",
     ],
 )
 def test_the_solution_is_picked_out(response):

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from mindspeed_reward.runtime.sandbox.process import LocalSandbox, our_tasks
-from mindspeed_reward.runtime.sandbox.protocol import GUEST_FOLDER, Job, Report, SandboxError, guest_arguments
+from mindspeed_reward.runtime.sandbox.protocol import GUEST_FOLDER, Job, JobReport, SandboxError, guest_arguments
 from mindspeed_reward.runtime.sandbox.visible import visible_paths, with_paths
 
 # What root's supervisor needs, to run the program as another user and to end it. The program gets none.
@@ -49,7 +49,7 @@ class BubblewrapSandbox(LocalSandbox):
         self._visible = visible_paths()
         self._mounts = _read_only_mounts(self._visible)
 
-    def _run_once(self, job: Job) -> Report:
+    def _run_once(self, job: Job) -> JobReport:
         folders = [_HOME, "/tmp", "/dev/shm"]
         # The supervisor keeps the limit on memory. This is only a bound, with room for a compiler's files.
         size = ["--size", str(job.memory_bytes + (1 << 30 if job.commands else 0))]

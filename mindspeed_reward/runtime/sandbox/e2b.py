@@ -15,7 +15,7 @@ from mindspeed_reward.runtime.sandbox.protocol import (
     GRACE_SECONDS,
     GUEST_FOLDER,
     Job,
-    Report,
+    JobReport,
     Sandbox,
     SandboxError,
     guest_arguments,
@@ -43,18 +43,18 @@ class E2BSandbox(Sandbox):
             {"path": f"{_CODE}/guest/{path.name}", "data": path.read_bytes()} for path in GUEST_FOLDER.glob("*.py")
         ]
 
-    def _run_once(self, job: Job) -> Report:
+    def _run_once(self, job: Job) -> JobReport:
         return asyncio.run(self._run_until_cancelled(job))
 
     def close(self) -> None:
         """Each machine ends with its row."""
 
-    async def _run_until_cancelled(self, job: Job) -> Report:
+    async def _run_until_cancelled(self, job: Job) -> JobReport:
         running = asyncio.ensure_future(self._run_with_retries(job))
         with interrupted_by(lambda: running.get_loop().call_soon_threadsafe(running.cancel)):
             return await running
 
-    async def _run_with_retries(self, job: Job) -> Report:
+    async def _run_with_retries(self, job: Job) -> JobReport:
         # Their machine removes itself after this long, even if we are killed.
         lifetime = min(math.ceil(job.wall_seconds) + 2 * GRACE_SECONDS, _LONGEST_LIFETIME)
         hopeless = (self._e2b.AuthenticationException, self._e2b.InvalidArgumentException, self._e2b.TemplateException)
@@ -69,7 +69,7 @@ class E2BSandbox(Sandbox):
                     break
         raise SandboxError(f"E2B: {type(failure).__name__}: {failure}") from failure
 
-    async def _run_on_new_machine(self, job: Job, lifetime: int) -> Report:
+    async def _run_on_new_machine(self, job: Job, lifetime: int) -> JobReport:
         machine = await self._e2b.AsyncSandbox.create(
             template=self._template, timeout=lifetime, allow_internet_access=False
         )

@@ -14,7 +14,7 @@ from py_landlock import AccessFs, LandlockError
 from py_landlock.abi import get_supported_fs, get_supported_scope
 
 from mindspeed_reward.runtime.sandbox.process import ProcessSandbox
-from mindspeed_reward.runtime.sandbox.protocol import GUEST_FOLDER, Job, Report, SandboxError
+from mindspeed_reward.runtime.sandbox.protocol import GUEST_FOLDER, Job, JobReport, SandboxError
 from mindspeed_reward.runtime.sandbox.seccomp import compile_filters
 from mindspeed_reward.runtime.sandbox.visible import visible_paths
 
@@ -44,7 +44,7 @@ class LandlockSandbox(ProcessSandbox):
         self._readable = [*visible_paths(), str(GUEST_FOLDER), *_MACHINE_FACTS, *_PUBLIC_TABLES]
         super().__init__()
 
-    def _run_in(self, folder: str, job: Job, landlock: dict | None = None) -> Report:
+    def _run_in(self, folder: str, job: Job, landlock: dict | None = None) -> JobReport:
         with self._ruleset(folder, job) as ruleset:
             report = super()._run_in(folder, job, {"ruleset": ruleset, **self._filters})
         if need := _unmet_need(job, report):
@@ -77,7 +77,7 @@ def _allow(ruleset: py_landlock.RulesetFd, path: str, access: AccessFs) -> None:
         os.close(descriptor)
 
 
-def _unmet_need(job: Job, report: Report) -> str | None:
+def _unmet_need(job: Job, report: JobReport) -> str | None:
     """What failed tests needed that only namespaces can give, so that their failure says nothing of the program."""
     if job.code is None or not (job.assertions and report.runs and report.runs[0].outcome):
         return None

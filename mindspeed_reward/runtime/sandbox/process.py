@@ -20,7 +20,7 @@ from mindspeed_reward.runtime.sandbox.protocol import (
     GRACE_SECONDS,
     GUEST_FOLDER,
     Job,
-    Report,
+    JobReport,
     Sandbox,
     SandboxError,
     guest_arguments,
@@ -53,7 +53,7 @@ class LocalSandbox(Sandbox):
 
     def _supervise(
         self, command: Sequence[str], job: bytes, seconds: float, home: str, start_in: str, keep: Sequence[int] = ()
-    ) -> Report:
+    ) -> JobReport:
         """`keep` are the file descriptors that the supervisor inherits."""
         try:
             process = subprocess.Popen(
@@ -68,7 +68,7 @@ class LocalSandbox(Sandbox):
                 pass_fds=keep,
             )
         except OSError as error:
-            return Report(disturbed=str(error))
+            return JobReport(disturbed=str(error))
         with process, self._listed(process), interrupted_by(partial(self._stop, process)):
             try:
                 output, errors = _exchange(process, job, seconds + GRACE_SECONDS)
@@ -77,7 +77,7 @@ class LocalSandbox(Sandbox):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(5)
                 _signal_group(process, signal.SIGKILL)
-                return Report(disturbed=f"the sandbox did not answer in {seconds + GRACE_SECONDS:.0f} s")
+                return JobReport(disturbed=f"the sandbox did not answer in {seconds + GRACE_SECONDS:.0f} s")
             process.wait()
         if self._closed:
             raise SandboxError("it is closed")
@@ -114,7 +114,7 @@ class ProcessSandbox(LocalSandbox):
         super().close()
         self._folder.close()
 
-    def _run_once(self, job: Job) -> Report:
+    def _run_once(self, job: Job) -> JobReport:
         try:
             folder = tempfile.mkdtemp(dir=self._folder.path)
         except OSError as error:
@@ -124,7 +124,7 @@ class ProcessSandbox(LocalSandbox):
         finally:
             remove_folder(Path(folder))
 
-    def _run_in(self, folder: str, job: Job, landlock: dict | None = None) -> Report:
+    def _run_in(self, folder: str, job: Job, landlock: dict | None = None) -> JobReport:
         installs = [os.path.dirname(os.__file__), sys.prefix, str(GUEST_FOLDER), str(self._folder.path)]
         installs += filter(os.path.isdir, job.commands.folders if job.commands else ())
         encoded = job.encode([folder], other_tasks=our_tasks(), installs=installs, landlock=landlock)

@@ -126,7 +126,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Report:
+class JobReport:
     """What came of a job: a run for each case that was reached, or one for all the assertions."""
 
     # How many tests there are; None if the program brought the sandbox down.
@@ -150,7 +150,7 @@ class Sandbox(ABC):
     # Its name in the `sandbox` setting.
     kind: str
 
-    def run(self, job: Job) -> Report:
+    def run(self, job: Job) -> JobReport:
         """Raises SandboxError if the machine disturbs every attempt."""
         for _ in range(ATTEMPTS):
             report = self._run_once(job)
@@ -161,7 +161,7 @@ class Sandbox(ABC):
         raise SandboxError(f"{report.disturbed} (tried {ATTEMPTS} times)")
 
     @abstractmethod
-    def _run_once(self, job: Job) -> Report: ...
+    def _run_once(self, job: Job) -> JobReport: ...
 
     @abstractmethod
     def close(self) -> None:
@@ -174,7 +174,7 @@ def guest_arguments(parent_folder: str) -> list[str]:
     return ["-S", "-c", start]
 
 
-def read_report(output: str, errors: str, status: int) -> Report:
+def read_report(output: str, errors: str, status: int) -> JobReport:
     """The report in a supervisor's output, or one that says how it ended without giving any."""
     _, started, report = output.partition("started\n")
     try:
@@ -183,8 +183,8 @@ def read_report(output: str, errors: str, status: int) -> Report:
         status = 128 - status if status > 128 else status  # That is how bubblewrap and shells pass on a signal.
         if not started or status >= 0:
             cause = errors.strip().rpartition("\n")[2][:300]
-            return Report(disturbed=cause or f"the sandbox {describe_exit(status)}")
+            return JobReport(disturbed=cause or f"the sandbox {describe_exit(status)}")
         # A response's source can crash Python's compiler, which runs in the supervisor.
         ending = f"the sandbox {describe_exit(status)}"
-        return Report(runs=[Run("crash", ending)], disturbed=ending if is_outside_kill(status) else None)
-    return Report(**{**fields, "runs": [Run(**run) for run in fields.get("runs", ())]})
+        return JobReport(runs=[Run("crash", ending)], disturbed=ending if is_outside_kill(status) else None)
+    return JobReport(**{**fields, "runs": [Run(**run) for run in fields.get("runs", ())]})

@@ -152,7 +152,10 @@ def _function_of(cases: list[Mapping[str, Any]], companions: Mapping[str, Any]) 
     if unknown := kinds - set(_CASE_KINDS):
         raise ValueError(f"has a case of the unknown type {min(unknown)!r}")
     calls = {_CASE_KINDS[kind] for kind in kinds}
-    named = {case.get("fn_name") or None for case in cases}
+    given_names = [_plain(case.get("fn_name")) or None for case in cases]
+    if not all(name is None or isinstance(name, str) for name in given_names):
+        raise ValueError("must have a name as `fn_name`")
+    named = set(given_names)
     if len(calls) > 1 or len(named) > 1:
         raise ValueError("must have cases of one type, and for one function")
     metadata = _unpacked(companions.get("metadata"))

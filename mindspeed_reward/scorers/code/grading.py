@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from mindspeed_reward.runtime.sandbox.protocol import Job, Report, Sandbox, SandboxError
+from mindspeed_reward.runtime.sandbox.protocol import Job, JobReport, Sandbox, SandboxError
 from mindspeed_reward.scorers.code.blocks import find_program, find_starter, find_whole_program, other_language
 from mindspeed_reward.scorers.code.cases import Tests, read_tests
 from mindspeed_reward.scorers.code.checker import Checker
@@ -143,7 +143,7 @@ class Grader:
             return f"they run for over {job.tests_seconds:g} s before they use the program"
         return report.bad_tests or report.doubt
 
-    def _fault_of_harness(self, job: Job, report: Report) -> str | None:
+    def _fault_of_harness(self, job: Job, report: JobReport) -> str | None:
         """Whether the program failed only because we keep it apart from its tests.
 
         It could cheat in their process, so a pass there is not paid. It only shows that a 0 would not be sure either.

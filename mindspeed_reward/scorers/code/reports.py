@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mindspeed_reward.runtime.sandbox.protocol import Job, Report, Run
+from mindspeed_reward.runtime.sandbox.protocol import Job, JobReport, Run
 from mindspeed_reward.scorers.code.cases import Tests
 from mindspeed_reward.types import Score
 
@@ -30,7 +30,7 @@ class _Failure(NamedTuple):
     case: int | None = None
 
 
-def score_report(report: Report, tests: Tests, accepted: set[int], job: Job) -> Score:
+def score_report(report: JobReport, tests: Tests, accepted: set[int], job: Job) -> Score:
     """`accepted` has the numbers of the cases whose outputs are right."""
     passed = len(accepted) + sum(run.passed for run in report.runs)
     failures = list(_failures(report, tests, accepted))
@@ -49,7 +49,7 @@ def score_report(report: Report, tests: Tests, accepted: set[int], job: Job) -> 
     return Score(passed / total if has_share else 0.0, extras=extras, reason=reason)
 
 
-def _failures(report: Report, tests: Tests, accepted: set[int]) -> Iterator[_Failure]:
+def _failures(report: JobReport, tests: Tests, accepted: set[int]) -> Iterator[_Failure]:
     for case, run in enumerate(report.runs):
         if tests.assertions or run.outcome == "compile_error":
             if run.outcome:

@@ -18,7 +18,7 @@ from mindspeed_reward.runtime.sandbox.protocol import Job, Run, SandboxError
 from mindspeed_reward.runtime.threads import Threads, default_workers
 from mindspeed_reward.sample import CUT_OFF_REASON, Sample
 from mindspeed_reward.scorers.answers.boxes import last_boxes
-from mindspeed_reward.scorers.answers.conclusion import tagged_answers
+from mindspeed_reward.scorers.answers.tags import tagged_answers
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.columns import bad_column, structured
 from mindspeed_reward.types import Score

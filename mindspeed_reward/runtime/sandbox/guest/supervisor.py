@@ -213,9 +213,7 @@ class Supervisor:
             if meter is not None:
                 self._prepare_to_execute()
                 later = job["inputs"][case + 1 : case + _MOST_CASES_A_LAUNCHER]
-                launch_cases(
-                    job["commands"]["run"], later, job["start_seconds"], self._output_left, meter, notes
-                )
+                launch_cases(job["commands"]["run"], later, job["start_seconds"], self._output_left, meter, notes)
             elif self._response is None:
                 self._execute(job["commands"]["run"])
             elif isinstance(given, str):
