@@ -14,7 +14,7 @@ from mindspeed_reward.rows.limits import (
     ROW_TOO_LARGE,
     nested_too_deeply,
 )
-from mindspeed_reward.rows.text import Text, count_lines
+from mindspeed_reward.rows.text import DecodedText, count_lines
 
 _CHUNK_CHARACTERS = 2**18
 # Between rows: white space, commas, the byte-order marks of joined files, and DOS's end-of-file mark.
@@ -26,7 +26,7 @@ _LONGEST_TOKEN = 16
 _ENVELOPE_KEYS = ("rows", "data")
 
 
-def json_rows(text: Text) -> Iterator[tuple[Any, str]]:
+def json_rows(text: DecodedText) -> Iterator[tuple[Any, str]]:
     """Each row with its place."""
     scanner = _Scanner(text)
     array_line, items = None, 0
@@ -79,7 +79,7 @@ def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 class _Scanner:
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: DecodedText) -> None:
         self.line = 1
         self._text = text
         self._decode = json.JSONDecoder(object_pairs_hook=_object_without_conflicts).raw_decode

@@ -11,7 +11,7 @@ from mindspeed_reward.rows.cells import ANSWER_COLUMNS, Cell
 from mindspeed_reward.rows.columns import CONTENT_NAMES, CONVERSATION_NAMES, PROMPT_NAMES, RESPONSE_NAMES, fold_name
 from mindspeed_reward.rows.limits import MAX_ROW_CHARACTERS, ROW_TOO_LARGE
 from mindspeed_reward.rows.source import NOT_JOINED
-from mindspeed_reward.rows.text import Text
+from mindspeed_reward.rows.text import DecodedText
 
 _SEPARATORS = ",\t;|"
 _MAX_LINES_ABOVE_HEADER = 100
@@ -68,7 +68,7 @@ def _parts_named(names: set[str]) -> int:
     return has_prompt + (not names.isdisjoint(RESPONSE_NAMES))
 
 
-def table_rows(text: Text, header: Header) -> Iterator[tuple[dict[str, Cell], str]]:
+def table_rows(text: DecodedText, header: Header) -> Iterator[tuple[dict[str, Cell], str]]:
     """Each row with its place. Blank rows, repeats of the header and columns with no name are left out."""
     names = header.names
     repeated = next((name for place, name in enumerate(names) if name and name in names[:place]), None)
@@ -141,7 +141,7 @@ def _records(lines: "_Lines", header: Header) -> Iterator[tuple[list[str], int]]
 class _Lines:
     """The lines for a csv reader. It remembers those of the current record, so that they can be read again."""
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: DecodedText) -> None:
         self.name = text.name
         self.characters = 0
         self._text = text

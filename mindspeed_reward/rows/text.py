@@ -13,7 +13,7 @@ from mindspeed_reward.rows.source import Source
 logger = logging.getLogger(__name__)
 
 
-class Text:
+class DecodedText:
     """Decoded text with its line ends as they were saved. Bytes that are not text are refused with their line."""
 
     def __init__(self, source: Source, stream: IO[bytes], encoding: str) -> None:
@@ -61,14 +61,14 @@ def count_lines(text: str, start: int = 0, end: int | None = None) -> int:
 
 
 @contextmanager
-def open_text(source: Source) -> Iterator[Text]:
+def open_text(source: Source) -> Iterator[DecodedText]:
     if source.encoding is None:
         with source.open() as stream:
             source.encoding = detect_encoding(stream)
         if not source.encoding.startswith("utf"):
             logger.warning("%s is not UTF-8, so it is read as %s.", source.name, source.encoding)
     with source.open() as stream:
-        text = Text(source, stream, source.encoding)
+        text = DecodedText(source, stream, source.encoding)
         try:
             yield text
         finally:

@@ -54,11 +54,15 @@ def with_known_markers_read(sample: Sample) -> Sample:
         return replace(sample, response=[turn])
     texts = [response] if isinstance(response, str) else [turn["content"] for turn in response or () if _is_raw(turn)]
     # A prompt counts only for the thinking that it may have opened.
-    openers = [opener for opener, _ in OTHER_THINKING if prompt[-80:].rstrip().endswith(opener)]
-    text = "\0".join([*map(str, texts), *openers])
-    if _ANY_SIGN.search(text):
-        family = next(family for sign, family in _FAMILIES.items() if re.search(sign, text))
-        return read_raw_text(sample, family(), family().cue(prompt))
+    ending = prompt[-80:].rstrip()
+    text = "\0".join([*map(str, texts), *(opener for opener, _ in OTHER_THINKING if ending.endswith(opener))])
+    # Most rows have no marker, and a plain search shows that much faster than the expressions do.
+    if not any(hint in text for hint in _HINTS):
+        return sample
+    for sign, family in _FAMILIES.items():
+        if re.search(sign, text):
+            cue = family().cue(prompt) or (sample.opening_of(0) if isinstance(response, str) else "")
+            return read_raw_text(sample, family(), cue)
     return sample
 
 
@@ -71,9 +75,9 @@ def read_raw_text(sample: Sample, syntax: Syntax, cue: str, mark: Callable[[str]
         response, opening = syntax.response(exchanges, cue, sample.tools)
     else:
         response = [read for turn in sample.response or () for read in _read_turn(turn, syntax, mark, sample.tools)]
-    if sample.response is None or (response == sample.response and not isinstance(response, RawTurn)):
+    if sample.response is None or (response == sample.response and not opening and not isinstance(response, RawTurn)):
         return sample
-    return replace(sample, response=response, opening=opening or (None if isinstance(response, list) else ""))
+    return replace(sample, response=response, opening=opening)
 
 
 def _cut_in_two(sample: Sample, conversation: str) -> Sample:
@@ -237,4 +241,5 @@ _FAMILIES: dict[str, Callable[[], Syntax]] = {
     rf"(?:\A|\0)\s*(?:{any_of(opener for opener, _ in OTHER_THINKING)})": _only_thinking,
     any_of(closer for _, closer in OTHER_THINKING): _only_thinking,
 }
-_ANY_SIGN = re.compile("|".join(_FAMILIES))
+# Each of those signs holds one of these.
+_HINTS = ("<|", "|>", "｜", "THINK]", "[TOOL_", "</s>[", "seed:think>", "think▷", "_working_out>")

@@ -16,6 +16,7 @@ from mindspeed_reward.tokens.framing import Exchange
 from mindspeed_reward.tokens.known_families import read_raw_text
 from mindspeed_reward.tokens.learning import Learner
 from mindspeed_reward.tokens.loading import vocabulary_of
+from mindspeed_reward.tokens.markers import without_last
 from mindspeed_reward.tokens.probes import Prober
 from mindspeed_reward.tokens.prompts import PromptReader, tools_in
 from mindspeed_reward.tokens.round_trip import round_trip_failure
@@ -48,6 +49,7 @@ class Policy:
                 "Send each rollout as chat messages, with its `reasoning_content` and `tool_calls`."
             )
         self._prompts = PromptReader(self._syntax, prober)
+        self._usual_cue = self._syntax.cue(prober.after_question([], ask=True))
         self._prompt_text = lru_cache(maxsize=64)(self._controls.marked_text)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,7 +102,7 @@ class Policy:
         return replace(
             sample,
             response=response,
-            opening=opening or (None if isinstance(sample.prompt, str) else ""),
+            opening=opening,
             rollout=rollout,
             prompt_ids=None,
             response_ids=None,
@@ -109,19 +111,33 @@ class Policy:
 
     def _read_text(self, sample: Sample) -> Sample:
         syntax, mark = self._syntax, self._controls.mark
-        cue = ""
         if not sample.prompt and isinstance(whole := sample.response, str):
             prompt = self._controls.restore(self._prompts.prompt_of(mark(whole)))
             sample = replace(sample, prompt=prompt, response=whole[len(prompt) :]) if prompt else sample
-        if isinstance(sample.prompt, str):
+        if isinstance(sample.prompt, str) and self.is_templated(sample.prompt):
             cue = syntax.cue(mark(sample.prompt))
             sample = self._with_prompt(sample, mark(sample.prompt)) or sample
-        return read_raw_text(sample, syntax, cue, mark)
+        else:
+            cue = self._cue_for(sample)
+        sample = read_raw_text(sample, syntax, cue, mark)
+        return replace(sample, opening=sample.opening or "")
+
+    def _cue_for(self, sample: Sample) -> str:
+        """What the policy's turn began with, where its prompt came without the template."""
+        if not isinstance(sample.response, str):
+            return ""
+        # A text that is finished and never closes the thinking had none, or a server has taken it out.
+        text = self._controls.mark(sample.response)
+        is_closed = any(closer in text for _, closer in self._syntax.turns.thinking)
+        has_stop_token = without_last(text, self._syntax.framing.end_tokens) != text
+        is_finished = has_stop_token or sample.finish_reason not in (None, "length")
+        return sample.opening_of(0) or (self._usual_cue if is_closed or not is_finished else "")
 
     def _with_prompt(self, sample: Sample, text: str) -> Sample | None:
         """The sample with the messages and tools behind its prompt. None where they cannot stand in for the text."""
         prompt = self._prompts.read(text, json.dumps(sample.tools))
-        if prompt is None or (prompt.has_media and not sample.images):
+        has_prefill = self._syntax.has_prefill(self._syntax.cue(text))
+        if prompt is None or has_prefill or (prompt.has_media and not sample.images):
             return None
         return replace(sample, prompt=list(prompt.messages), tools=sample.tools or prompt.tools, templated=None)
 

@@ -65,7 +65,7 @@ class PromptReader:
         start = self._syntax.framing.first_user_turn(text)
         if start is None:
             return None
-        head = re.sub(r"\A\s*system\b", "", self._syntax.plain(text[: start.start()].replace("><", ">\n<"))).strip()
+        head = self._syntax.plain(text[: start.start()], "\n").strip().removeprefix("system\n").strip()
         return self._with_turns(head or None, text[start.end() :], None if head else tools)
 
     def _with_turns(self, system: str | None, text: str, tools: Tools | None) -> Prompt:

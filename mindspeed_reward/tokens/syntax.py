@@ -7,13 +7,15 @@ from functools import cached_property
 from typing import Any, cast
 
 from mindspeed_reward.messages import Content, Message, RawTurn, ToolCall, Untyped, parameters_of
-from mindspeed_reward.thinking import THINK_OPEN, find_thoughts
+from mindspeed_reward.thinking import THINK_CLOSE, THINK_OPEN, find_thoughts
 from mindspeed_reward.tokens.framing import Exchange, Framing
 from mindspeed_reward.tokens.literals import typed
 from mindspeed_reward.tokens.markers import any_of, without_last
 from mindspeed_reward.tokens.turn_syntax import ChannelSyntax, ParsedTurn, TurnSyntax
 
 Tools = Sequence[Mapping[str, Any]] | None
+
+_LONGEST_CUE = 80
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,21 @@ class Syntax:
         if before != prompt or cue:
             return cue
         # Under no template, a prompt may still end by opening the thinking.
-        openers = [opener for opener, _ in self.turns.thinking if prompt.rstrip().endswith(opener.strip())]
-        return prompt[prompt.rindex(openers[0].strip()) :] if openers else ""
+        opener = self.opener_in(prompt[-_LONGEST_CUE:])
+        return opener if opener.strip() in self._openers else ""
+
+    def opener_in(self, cue: str) -> str:
+        """The end of a cue from the marker on that opens the policy's thinking. Nothing, if it opens none."""
+        for opener, closer in (*self.turns.thinking, (THINK_OPEN, THINK_CLOSE)):
+            if opener in cue and closer not in cue.rpartition(opener)[2]:
+                return cue[cue.rindex(opener) :]
+        return ""
+
+    def has_prefill(self, cue: str) -> bool:
+        """Whether a cue holds words of the policy's turn, and not only the template's markers."""
+        for opener, closer in self.turns.thinking:
+            cue = cue.replace(opener, "").replace(closer, "")
+        return bool(cue.replace(THINK_OPEN + THINK_CLOSE, "").strip())
 
     def messages(self, exchanges: Iterable[Exchange], cue: str = "", tools: Tools = None) -> list[Message]:
         """The policy's turns, and what tools and users said between them."""
@@ -67,20 +82,23 @@ class Syntax:
         messages = self.messages(exchanges, cue, tools)
         if len(messages) > 1:
             return messages, ""
-        message = messages[0]
-        if message.keys() == {"role", "content"} and not self._shows_thinking(exchanges[0].own, cue):
-            return cast(str, message["content"]), ""
-        text = without_last(exchanges[0].own, self._endings)
-        others = [opener for opener, _ in self.turns.thinking if opener != THINK_OPEN]
-        has_own_markers = self._specials.search(text) or any(opener in cue + text for opener in others)
-        if has_own_markers or isinstance(self.turns, ChannelSyntax):
-            return messages, ""
-        opening = cue[cue.rindex(THINK_OPEN) :] if self.turns.opens_thinking(cue) else ""
+        message, text = messages[0], without_last(exchanges[0].own, self._endings)
+        opening = "" if text.lstrip().startswith(THINK_OPEN) else self.opener_in(cue)
+        has_own_markers = any(opener in opening + text for opener in self._openers - {THINK_OPEN})
+        if has_own_markers or isinstance(self.turns, ChannelSyntax) or self._specials.search(text):
+            is_only_text = message.keys() == {"role", "content"}
+            return (cast(str, message["content"]) if is_only_text else messages), ""
+        if message == {"role": "assistant", "content": opening + self.restore(text)}:
+            return self.restore(text), opening
         return RawTurn.of(self.restore(text), message), opening
 
-    def plain(self, text: str) -> str:
+    def plain(self, text: str, in_their_place: str = "") -> str:
         """Marked text without its control tokens."""
-        return self.restore(self._specials.sub("", text))
+        return self.restore(self._specials.sub(in_their_place, text))
+
+    @cached_property
+    def _openers(self) -> frozenset[str]:
+        return frozenset({THINK_OPEN, *(opener for opener, _ in self.turns.thinking)})
 
     @cached_property
     def _specials(self) -> re.Pattern[str]:
@@ -104,17 +122,12 @@ class Syntax:
         pairs = self.turns.thinking if turn.reasoning and not turn.content else ()
         return next((opener for opener, closer in pairs if opener in text and closer not in text), "")
 
-    def _shows_thinking(self, own: str, cue: str) -> bool:
-        has_tags = any(opener == THINK_OPEN for opener, _ in self.turns.thinking)
-        return has_tags and (own.lstrip().startswith(THINK_OPEN) or self.turns.opens_thinking(cue))
-
     def _turn_text(self, own: str, cue: str) -> str:
+        """A turn without its header and its stop token, and with the opener that its prompt wrote for it."""
         text = without_last(self.framing.without_header(own), self._endings)
-        # A cue that opens no thinking is the start of an answer that the prompt gave, and not the policy's.
-        if not self.turns.opens_thinking(cue):
-            return cue + text if isinstance(self.turns, ChannelSyntax) else text
-        opener = next(opener for opener, _ in self.turns.thinking if opener in cue)
-        return text if text.lstrip().startswith(opener) else cue[cue.rindex(opener) :] + text
+        if isinstance(self.turns, ChannelSyntax):
+            return cue + text
+        return text if text.lstrip().startswith(tuple(self._openers)) else self.opener_in(cue) + text
 
     def _message(self, turn: ParsedTurn, tools: Tools) -> Message:
         # Without its markers, a broken call would pass for an answer.

@@ -47,10 +47,6 @@ class TurnSyntax:
             rest = rest.removeprefix(self.before_answer)
         return self._with_calls(reasoning, rest)
 
-    def opens_thinking(self, cue: str) -> bool:
-        """Whether the policy begins inside its thinking, after a template has written this for it."""
-        return any(opener in cue and closer not in cue.rpartition(opener)[2] for opener, closer in self.thinking)
-
     def _split_thinking(self, text: str) -> tuple[str, str]:
         start = text.lstrip()
         for opener, closer in self.thinking:
@@ -96,7 +92,7 @@ class ChannelSyntax(TurnSyntax):
         content: list[str] = []
         calls: list[ToolCall] = []
         has_broken_call = False
-        for part in self._without_cut_off_header(text).split(self.header):
+        for part in self._parts(text):
             label, body = self._split_label(without_last(part, self.ends))
             found = self._calls_in(label, body)
             calls += found.calls
@@ -122,7 +118,7 @@ class ChannelSyntax(TurnSyntax):
     def _addressee(self) -> re.Pattern[str]:
         # gpt-oss leaves out `functions.` for its built-in tools, and may put the address after the channel.
         key, equals, namespace = self.address.rpartition("=")
-        return re.compile(rf"{re.escape(key + equals)}(?:{re.escape(namespace)})?([\w.-]+)" if self.address else "(?!)")
+        return re.compile(rf"{re.escape(key + equals)}(?:{re.escape(namespace)}|(?P<built_in>))(?P<name>[\w.-]+)")
 
     def _split_label(self, part: str) -> tuple[str, str]:
         if end := self._label_end.search(part, 0, _LONGEST_LABEL):
@@ -131,6 +127,12 @@ class ChannelSyntax(TurnSyntax):
         is_cut_off_label = any(_begins_alike(part, label) for label in labels)
         return (part, "") if is_cut_off_label else ("", part)
 
+    def _parts(self, text: str) -> list[str]:
+        # A policy sometimes leaves out the header between its thinking and its answer.
+        closer = self.thinking[0][1]
+        text = text.replace(closer + self.before_answer, closer + self.header + self.before_answer)
+        return self._without_cut_off_header(text).split(self.header)
+
     def _without_cut_off_header(self, text: str) -> str:
         for length in range(len(self.header) - 1, 0, -1):
             if text.endswith(self.header[:length]) and MARKER.match(self.header[:length]):
@@ -138,18 +140,22 @@ class ChannelSyntax(TurnSyntax):
         return text
 
     def _calls_in(self, label: str, body: str) -> Found:
-        if addressee := self._addressee.search(label):
-            return _addressed_call(addressee[1], body)
+        if self.address and (addressee := self._addressee.search(label)):
+            return _addressed_call(addressee, label, body)
         is_call = re.fullmatch(loosely(self.call_label), label) and not self._thought_label.match(label)
         return self.calls.find(body) if self.calls and is_call else Found(body, [])
 
 
-def _addressed_call(name: str, body: str) -> Found:
+def _addressed_call(addressee: re.Match[str], label: str, body: str) -> Found:
     try:
         arguments = load_json(body)
     except ValueError:
         arguments = None
-    return Found("", [ToolCall(name, arguments)]) if isinstance(arguments, dict) else Found(body, [], True)
+    if not isinstance(arguments, dict) and addressee["built_in"] is not None:  # such as a program for `python`
+        arguments = {"input": body}
+    if isinstance(arguments, dict):
+        return Found("", [ToolCall(addressee["name"], arguments)])
+    return Found(label + body, [], has_broken_call=True)
 
 
 def _begins_alike(part: str, label: str) -> bool:

@@ -256,3 +256,34 @@ def test_no_run_of_markers_raises(family):
         assert with_known_markers_read(Sample(0, prompt="?", response=text)).written_text is not None
 
     reads()
+
+
+def test_thinking_that_the_template_opens_needs_no_setting():
+    policy = Policy(policy_tokenizer("qwen3_5"))
+
+    def answer(response, **fields):
+        once = policy.read(Sample(0, prompt=PROMPT, response=response, **fields))
+        assert policy.read(once) == once
+        return once.final_answer.text
+
+    assert answer(f"Maybe {BOX}") == answer(f"Maybe {BOX}", finish_reason="length") == ""
+    assert answer("Hm</think>42") == answer("42<|im_end|>") == answer("42", finish_reason="stop") == "42"
+
+
+def test_a_prompt_may_begin_the_policys_turn_and_open_its_thinking():
+    tokenizer = tokenizer_for("qwen2_5")
+    prompt = rendered(tokenizer, PROMPT, ask=True) + "Let me solve this step by step.\n<think>"
+    for response, answer in ((f"Maybe {BOX}", ""), ("Hm</think>42", "42")):
+        text = Sample(0, prompt=prompt, response=response + "<|im_end|>")
+        for sample in (read(tokenizer, prompt, text.response), Policy(tokenizer).read(text)):
+            assert (sample.prompt, sample.response, sample.last_turn) == (prompt, response, f"<think>{response}")
+            assert sample.final_answer.text == answer
+
+
+def test_gpt_oss_calls_its_built_in_tools_and_may_leave_out_a_header():
+    tokenizer = policy_tokenizer("gpt_oss")
+    prompt = rendered(tokenizer, PROMPT, ask=True)
+    sample = read(tokenizer, prompt, f"<|channel|>analysis to=python code<|message|>print('{BOX}')<|call|>")
+    assert ([call.name for call in sample.tool_calls], sample.final_answer.text) == (["python"], "")
+    hurried = "<|channel|>analysis<|message|>3<|end|><|channel|>final<|message|>42<|return|>"
+    assert read(tokenizer, prompt, hurried).final_answer.text == "42"

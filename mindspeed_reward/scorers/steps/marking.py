@@ -15,7 +15,7 @@ from mindspeed_reward.tokens.templating import transcript
 
 
 @dataclass(frozen=True)
-class _Marked:
+class _MarkedSteps:
     text: str  # it ends with the last marker
     ends: list[int]  # of each step's marker
 
@@ -59,14 +59,14 @@ class StepEncoder:
         steps = [step for step in text_with_thinking(turn).split(self._split) if step.strip()]
         return [step + self._marker for step in steps or [""]]
 
-    def _after_prompt(self, sample: Sample) -> _Marked:
+    def _after_prompt(self, sample: Sample) -> _MarkedSteps:
         turns = sample.response_messages
         if len(turns) != 1 or sample.tool_calls or sample.tools:
             raise EncodingError("this model reads a prompt and one plain response, with no tools or further turns")
         prompt, steps = transcript(sample.prompt_messages), self._steps(turns[0])
-        return _Marked(prompt + "".join(steps), [len(prompt) + end for end in accumulate(map(len, steps))])
+        return _MarkedSteps(prompt + "".join(steps), [len(prompt) + end for end in accumulate(map(len, steps))])
 
-    def _in_chat(self, sample: Sample) -> _Marked:
+    def _in_chat(self, sample: Sample) -> _MarkedSteps:
         turns, steps_by_turn = [], []
         for turn in sample.response_messages:
             if turn.get("role") == "assistant" and (text_with_thinking(turn).strip() or len(sample.policy_turns) == 1):
@@ -92,7 +92,7 @@ class StepEncoder:
                 )
             start = limit + len(written.lstrip()) - len(written)
             ends[:0] = [start + end for end in accumulate(map(len, steps))]
-        return _Marked(text[: ends[-1]], ends)
+        return _MarkedSteps(text[: ends[-1]], ends)
 
     def _tokenize_whole(self, text: str, ends: list[int]) -> tuple[list[int], list[int]]:
         found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
