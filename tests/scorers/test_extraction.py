@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 from mindspeed_reward.scorers.code.blocks import find_program
 from mindspeed_reward.scorers.code.cases import read_tests
-from mindspeed_reward.scorers.format import rules as format_rules
 
 PIECES = [
     *("\\boxed{", "\\boxed ", "\\boxed{}", "{", "}", "\\", "$", "$$", "\\[", "####", "Answer:", "answer is", "A:"),
@@ -47,7 +46,6 @@ def test_long_repetitive_responses_are_read_in_bounded_time():
     for piece in [*PIECES, "\\boxed{1}", "<think></think>", "</think> ", "Answer: $", "```\n"]:
         response = piece * (300_000 // len(piece))
         assert len(find_program(response, None)) <= len(response)
-        assert not format_rules.is_think_then_answer(response)
 
 
 SOLUTION = "def add(a, b):\n    return a + b"

@@ -46,7 +46,7 @@ class ReasoningGymSettings(Scorer.Settings):
     workers: int | None = Field(default=None, ge=1)
 
 
-class _Attempt(NamedTuple):
+class _PendingAnswer(NamedTuple):
     """One answer to one of the library's entries, and where its score goes."""
 
     task: str
@@ -82,7 +82,7 @@ class ReasoningGymScorer(Scorer):
         self._sandbox = open_local_sandbox(settings.sandbox)
         self._workers = settings.workers or default_workers()
         self._threads = Threads("The reasoning_gym scorer", self._workers)
-        self._waiting: list[_Attempt] = []
+        self._waiting: list[_PendingAnswer] = []
         self._batchers: set[asyncio.Task[None]] = set()
 
     async def score(self, sample: Sample) -> Score:
@@ -99,7 +99,7 @@ class ReasoningGymScorer(Scorer):
             return Score(0.0, extras={"outcome": "no_answer"}, reason=reason)
         if len(answers) > 1:
             return Score(0.0, extras={"outcome": "several_answers"}, reason="The response offers several answers.")
-        attempt = _Attempt(task, answers[0], entry, asyncio.get_running_loop().create_future())
+        attempt = _PendingAnswer(task, answers[0], entry, asyncio.get_running_loop().create_future())
         self._waiting.append(attempt)
         if len(self._batchers) < min(self._workers, math.ceil(len(self._waiting) / _MOST_ROWS_A_SANDBOX)):
             self._batchers.add(asyncio.create_task(self._score_waiting()))
@@ -140,13 +140,13 @@ class ReasoningGymScorer(Scorer):
         finally:
             self._batchers.discard(asyncio.current_task())  # type: ignore[arg-type]
 
-    def _score_batch(self, batch: list[_Attempt]) -> list[Score]:
+    def _score_batch(self, batch: list[_PendingAnswer]) -> list[Score]:
         """Each entry's gold is scored too. If it does not earn 1, the entry is damaged and a 0 means nothing."""
         if not batch:
             return []
         calls: dict[str, list[Any]] = {}
 
-        def planned(attempt: _Attempt, answer: str) -> str:
+        def planned(attempt: _PendingAnswer, answer: str) -> str:
             call = [attempt.task, answer, attempt.entry]
             calls[key := repr(call)] = call
             return key
@@ -168,7 +168,7 @@ def _answers_in(text: str) -> list[str]:
     return boxes.contents if boxes and boxes.contents else [text]
 
 
-def _score(attempt: _Attempt, run: Run, gold_run: Run) -> Score:
+def _score(attempt: _PendingAnswer, run: Run, gold_run: Run) -> Score:
     task, gold, answer = attempt.task, attempt.entry["answer"], attempt.answer[:_SHOWN_CHARACTERS]
     value, gold_value = (None if one.outcome else json.loads(one.output) for one in (run, gold_run))
     for result in (gold_value, value):
