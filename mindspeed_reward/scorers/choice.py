@@ -8,14 +8,14 @@ from typing import Any, TypeAlias
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.answers.gold import is_stored_list, stored_list, unwrapped
 from mindspeed_reward.scorers.answers.letters import find_pick
-from mindspeed_reward.scorers.answers.verdicts import CUT_OFF, score_pick
+from mindspeed_reward.scorers.answers.verdicts import cut_off, describe_options, score_pick
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.columns import bad_column, plain_data, structured
 from mindspeed_reward.types import Score
 
 _GOLD_LETTER = re.compile(r"(?:\\text\w*\{)?\(?([A-Za-z])[).]?\}?")
 _SEPARATOR = re.compile(r"(?:[ ,;&、，和]|\band\b)+")
-_OWN_LABEL = re.compile(r"\(?([A-Z])[).:．、] ?")
+_OWN_LABEL = re.compile(r"(?:Option )?\(?([A-Z])[).:．、] ?")
 # Without the options' texts, a run of capitals such as "AC" must keep to these. "TRUE" is a word.
 _USUAL_COUNT = 10
 
@@ -50,7 +50,9 @@ class ChoiceScorer(Scorer):
             gold = _gold_letters(plain_data(sample.columns.get(self.settings.answer)), options, labels)
         except ValueError as error:
             return bad_column(self.settings.answer, error)
-        return CUT_OFF if final.cut_off else score_pick(find_pick(final.text, options), [gold])
+        if final.cut_off:
+            return cut_off(describe_options(gold))
+        return score_pick(find_pick(final.text, options), [gold])
 
 
 def _read_options(column: Any) -> tuple[list[str], list[str]]:

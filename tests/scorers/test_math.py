@@ -37,16 +37,10 @@ def test_each_kind_of_answer(rewards, lines):
     assert [case for case, result in zip(cases, results, strict=True) if result.reward != int(case[0])] == []
 
 
-def test_the_cases_from_the_field(rewards, shared_data):
-    cases = [case for case in read_rows(shared_data.parent / "field_cases.jsonl") if case["scorer"]["type"] != "code"]
-    assert cases
-    for case in cases:
-        settings = dict(case["scorer"])
-        if settings == {"type": "math"}:
-            assert rewards.score([case["row"]])[0].reward == case["reward"], case
-            continue
-        with pipeline(settings.pop("type"), **settings) as own:
-            assert own.score([case["row"]])[0].reward == case["reward"], case
+@pytest.mark.parametrize("name", ["json_answers", "reasoning_gym"])
+def test_agrees_with_the_labels_of_json_answers_and_puzzles(rewards, shared_data, name):
+    rows = read_rows(shared_data / f"{name}.jsonl")
+    assert [result.reward for result in rewards.score(rows)] == [row["correct"] for row in rows]
 
 
 @pytest.mark.parametrize("value", [0.1, 1234.56, 98765.4, -0.007, 2.5e-9, 3e10, 6.02e23])
@@ -61,6 +55,13 @@ def test_a_float32_gold_answer_means_the_number_that_was_stored(rewards, value):
     [
         ("Find $2a+b$.", r"\boxed{2a + b = 7}", 7, 1),
         ("The line $2a+b=7$ has which slope?", r"\boxed{2a + b = 7}", 7, 0),
+        ("Sort 3 and 2 in ascending order.", r"\boxed{3, 2}", "2, 3", 0),
+        ("Find all roots.", r"\boxed{2.5}", "2,5", 0),
+        ("Find all roots.", r"\boxed{1, 2, 3}", "3, 1, 2", 1),
+        ("Give them as a list of strings.", r"\boxed{2.0}", "['2.0', '8.5']", 0),
+        ("Sort them.", "<answer>['2.0', '8.5']</answer>", "['2.0', '8.5']", 1),
+        ("Sort them.", "<answer>['8.5', '2.0']</answer>", "['2.0', '8.5']", 0),
+        ("Which? A) 1 B) 2 C) 3", "Answer: c", "C", 1),
         ("Write 5 in base two.", r"\boxed{101_2}", 101, 1),
         ("Write $101_2$ in base ten.", r"\boxed{101_2}", 5, 0),
     ],
@@ -158,6 +159,8 @@ def test_right_answers(rewards, response, answer):
         (r"So it is \boxed{4", 4),
         (r"4 apples, so \boxed{5}", 4),
         (r"<think>\boxed{4}</think>Answer: 5", 4),
+        (r"<think>\boxed{4}</think>It is 5.", 4),
+        (r"<think>\boxed{4}</think>Sorry, I give up.", 4),
         (r"\boxed{-4}", 4),
         (r"\boxed{0.33}", "1/3"),
         (r"\boxed{1}", "[1, 2]"),

@@ -23,14 +23,17 @@ class Boxes(NamedTuple):
     has_alternatives: bool = False
 
 
-def last_boxes(text: str) -> Boxes | None:
-    """The last box, with any that are offered beside it: `\\boxed{1} or \\boxed{2}` is not the answer 2."""
+def last_boxes(text: str, has_parts: bool = False) -> Boxes | None:
+    """The last box, with any that are offered beside it: `\\boxed{1} or \\boxed{2}` is not the answer 2.
+
+    Where the answer `has_parts`, the boxes of one sentence belong together.
+    """
     contents: list[str] = []
     start = last_end = 0
     has_alternatives = False
     for box in reversed(list(_BOX.finditer(text))[-MOST_CANDIDATES:]):
         content, end = _content(text, box.end())
-        if contents and not (content and end <= start and side_by_side(text[end:start])):
+        if contents and not (content and end <= start and side_by_side(text[end:start], has_parts)):
             break
         if content is None:
             return Boxes([], box.start(), len(text))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from mindspeed_reward.scorers.answers.boxes import Boxes, last_boxes
+from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER, Boxes, last_boxes
 from mindspeed_reward.scorers.answers.hedges import DENIES_LAST, DENIES_NEXT, DOUBT, OR
 from mindspeed_reward.scorers.answers.json_fields import answer_field
 from mindspeed_reward.scorers.answers.statements import last_statement
@@ -15,6 +15,14 @@ Source = Literal["tag", "json", "box", "statement", "text"]
 # What a trainer leaves in when it decodes without skipping special tokens.
 _SPECIAL_TOKEN = re.compile(r"<[|｜](?!(?:begin|end)_of_(?:box|solution))[\w▁]{1,30}[|｜]>|</s>|<eo[ase]>")
 _NEW_QUESTION = re.compile(r"^\W{0,4}(?:Question|Problem|Q|Human|User|问题)\W{0,2}\d{0,3}[:：]", re.MULTILINE)
+# Tags of any other name hold the answer only where they end a response that marks no other.
+_LAST_TAGS = re.compile(r"<(\w{1,30})>([^<>]+)</\1>\Z")
+_RETRACTION = re.compile(
+    r"[\s$.*\\)\]]{0,20}(?:(?:wait|no|but|actually|oops|hmm)[,.!]? ){0,3}(?:that|this)(?: answer)?(?: is| was|'s) "
+    r"(?:wrong|incorrect|a mistake|not (?:right|correct))[.,;:!]",
+    re.IGNORECASE,
+)
+_SHORT_NAME = re.compile(r"[^\sa-z,][^\s,]*(?: [^\s,]+){0,3}")
 _MAY_DENY = re.compile("[Nn][Oo'’][Tt]|never|than|不")  # Quick to rule out, as every box is asked.
 _GAP = r"[\s$*,，(]{0,8}(?:\\[()\[\]][\s,(]{0,4})?"
 _NAME = r"(?-i:(?!I\b)[A-Z][a-z]*)\b"
@@ -46,9 +54,14 @@ class Expected(NamedTuple):
     is_answer: Callable[[str], bool]
     # Whether it is plain enough to replace an earlier box.
     replaces_box: Callable[[str], bool]
+    # Whether it has several parts, so that each box of one sentence may hold one.
+    has_parts: bool = False
+    # Whether it has several lines, as a grid has, so that it goes on to the end of its paragraph.
+    has_lines: bool = False
 
 
-ANY_TEXT = Expected(is_answer=bool, replaces_box=lambda text: False)
+# A short name replaces a box. "The answer is based on the first passage" does not.
+ANY_TEXT = Expected(is_answer=bool, replaces_box=lambda text: _SHORT_NAME.fullmatch(text) is not None)
 
 
 def without_special_tokens(text: str) -> str:
@@ -57,7 +70,7 @@ def without_special_tokens(text: str) -> str:
 
 def find_answer(text: str, expected: Expected, require_box: bool = False) -> Answer:
     """The answer in tags, a JSON field, a box or a stated conclusion, in that order, or else the whole text."""
-    if "<" in text:
+    if "<" in text or "[/" in text:
         text = without_special_tokens(text)
         if tagged := tagged_answers(text):
             answer = _inside(tagged, "tag", expected, require_box)
@@ -70,7 +83,20 @@ def _untagged(text: str, expected: Expected, require_box: bool) -> Answer:
     if "{" in text and (field := answer_field(text)):
         later = _marked(text[field.end :], expected._replace(is_answer=expected.replaces_box), require_box)
         return later or _inside(field.values, "json", expected, require_box)
-    return _marked(text, expected, require_box) or Answer((text,) if text and not require_box else (), "text")
+    if marked := _marked(text, expected, require_box):
+        return marked
+    if require_box or not text:
+        return Answer((), "text")
+    if text.endswith(">") and (tagged := _LAST_TAGS.search(text[-LONGEST_ANSWER:])):
+        return Answer((tagged[2].strip(),), "tag")
+    return Answer((_last_block(text) if expected.has_lines else text,), "text")
+
+
+def _last_block(text: str) -> str:
+    """The last fenced block, or else the lines after the last one that introduces them."""
+    if len(fenced := text.rsplit("```", 2)) == 3:
+        return fenced[1].partition("\n")[2].strip()
+    return text.rpartition(":\n")[2].strip()
 
 
 def _inside(contents: list[str], source: Source, expected: Expected, require_box: bool) -> Answer:
@@ -87,15 +113,19 @@ def _inside(contents: list[str], source: Source, expected: Expected, require_box
 
 
 def _marked(text: str, expected: Expected, require_box: bool) -> Answer | None:
-    boxes = last_boxes(text)
+    boxes = last_boxes(text, expected.has_parts)
     if require_box:
         return boxes and _boxed(text, boxes)
+    statement = None
     if boxes is None:
-        statement = last_statement(text, expected.is_answer)
+        statement = last_statement(text, expected.is_answer, expected.has_lines)
     elif len(text) - boxes.end > 4:
-        statement = last_statement(_NEW_QUESTION.split(text[boxes.end :], 1)[0], expected.replaces_box)
-    else:
-        statement = None
+        # A base model may run on into a question of its own.
+        rest = _NEW_QUESTION.split(text[boxes.end :], 1)[0]
+        if retraction := _RETRACTION.match(rest):
+            rest = rest[retraction.end() :].strip()
+            return _marked(rest, expected, require_box) or Answer((rest,) if rest else (), "text")
+        statement = last_statement(rest, expected.replaces_box, expected.has_lines, is_after_box=True)
     if statement:
         return Answer(tuple(statement.texts), "statement", statement.below, has_alternatives=len(statement.texts) > 1)
     return boxes and _boxed(text, boxes)

@@ -38,3 +38,8 @@ def unwrapped(gold: str) -> str:
     if "\\" in gold and (boxes := last_boxes(gold)) and len(boxes.contents) == 1:
         gold = boxes.contents[0]
     return gold.strip()
+
+
+def is_laid_out(gold: str) -> bool:
+    """Whether its line breaks mean something, as in a grid. In LaTeX they do not."""
+    return "\n" in gold and "\\" not in gold

@@ -30,11 +30,14 @@ CORRECTION = re.compile(
 )
 _JOINED = re.compile(r"(?:[\s$,;.，、/*&]|\\[()\[\],; ]|\\q?quad|\\text\{|\}|and|also|和|[A-Za-z](?:_\{?\w\}?)? ?=)*")
 _ANOTHER_SUBJECT = re.compile(r"\b(?:so|thus|therefore|hence|then|final(?:ly)?)\b|所以|因此", re.IGNORECASE)
+_NEXT_PART = re.compile(r"[^.。]*(?:\band\b|[,;，；])[^.。]*")
 _NEAR = 60
 
 
-def side_by_side(between: str) -> bool:
+def side_by_side(between: str, has_parts: bool = False) -> bool:
     """Whether the text between two answers offers them both, so that the later one does not replace the earlier."""
     if len(between) > _NEAR or CORRECTION.search(between) or _ANOTHER_SUBJECT.search(between):
         return False
-    return bool(_JOINED.fullmatch(between) or ALTERNATIVE.search(between))
+    return bool(
+        _JOINED.fullmatch(between) or (has_parts and _NEXT_PART.fullmatch(between)) or ALTERNATIVE.search(between)
+    )

@@ -9,9 +9,13 @@ from typing import NamedTuple
 
 from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER, MOST_CANDIDATES
 
-_KEY = re.compile(
-    r"""[{,\n]\s{0,40}(["'])(?:(?:final|correct)[_ ]?)?(?:answer|答案)\1\s{0,8}:\s{0,40}""", re.IGNORECASE
-)
+# The second names count only in an object with none of the first.
+_KEYS = [
+    re.compile(
+        rf"""[{{,\n]\s{{0,40}}(["'])(?:(?:final|correct)[_ ]?)?(?:{names})\1\s{{0,8}}:\s{{0,40}}""", re.IGNORECASE
+    )
+    for names in ("answer|答案", "result|choice|option|prediction")
+]
 _STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _QUOTED = re.compile(rf"(?:{_STRING})(?=\s*(?:[,}}]|\Z))", re.DOTALL)
 _UNQUOTED = re.compile(r"""[^\n"'{}]+?(?=\s*(?:,\s*["'}]|,?\n|\}))""")
@@ -30,7 +34,9 @@ class JsonField(NamedTuple):
 
 def answer_field(text: str) -> JsonField | None:
     """The last `answer` or `final_answer` field."""
-    keys = list(_KEY.finditer(text))[-MOST_CANDIDATES:]
+    if '":' not in text and "':" not in text and '" :' not in text:
+        return None
+    keys = (list(_KEYS[0].finditer(text)) or list(_KEYS[1].finditer(text)))[-MOST_CANDIDATES:]
     if not keys or "{" not in text[: keys[-1].end()]:
         return None
     last = keys.pop()

@@ -53,6 +53,7 @@ _ENDING = re.compile(
     rf"(?:\b(?i:is|be|it's|so|thus|therefore|hence)[,:]?|[.:]) (?:option |choice )?(?P<last>{_NAMED})\.?\Z"
     r"|\b(?:correspond(?:s|ing)? (?:to|with)|match(?:es|ing)|(?:which|that|this|it) is|closest to|gives|leaves|"
     rf"(?:aligns?|agrees?|consistent) with)(?: (?:answer|option|choice)){{1,2}} (?P<option>{_NAMED})"
+    rf"|\b(?i:so|thus|therefore|hence),? (?:option|choice) (?P<praised>{_NAMED}) (?:fits|matches|is (?:the )?best)"
     r"|(?:对应|即|符合)的?是?选项 ?(?P<chinese>[A-Z])(?![A-Za-z])"
 )
 

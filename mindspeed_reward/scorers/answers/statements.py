@@ -13,9 +13,10 @@ _MARKER = re.compile(
     r"(?=[#AaCcOoLlGgPpSs答正选])(?:"
     # `####` starts a Markdown heading too, so it counts only before a number, or on the last line.
     r"(?<!#)####(?!#)(?=[ \t]{0,8}[-$\\]{0,3}\d[\d,./]{0,40}(?<!\.)"
-    r"(?:\.?[ \t]{0,8}$|(?![\d.:)])[^\n]{1,80}$)|[^\n]{0,200}\Z)"
+    r"(?:\.?[ \t]{0,8}$|(?![\d.:)])[^\n]{1,80}$)|[^\n]{0,1000}\Z)"
     r"|^A:(?=[^\n]{0,200}\Z)"
-    r"|(?i:(?:answers?|(?:(?<=correct )|(?<=best )|(?<=right )|(?<=final )|(?<=my ))(?:option|choice|letter)s?)"
+    r"|(?i:(?:answers?|(?:(?<=correct )|(?<=best )|(?<=right )|(?<=final )|(?<=my )"
+    r"|(?<=closest )|(?<=matching ))(?:option|choice|letter)s?)"
     r"(?: to (?:the|this) question)?\*{0,2}"
     r"(?:(?P<verb> (?:is|(?<=s )are|(?:would|must|should|will) be)\b(?: ?:)?)"
     r"| ?[:：=]| [-–—] | ?$| (?=\(?(?-i:[A-Z])\)?\.?$))"
@@ -23,7 +24,7 @@ _MARKER = re.compile(
     r"|(?:(?<=\bI )|(?<=\bwe )|(?<='ll )|(?<='d )|(?<=will )|(?<=would ))"
     r"(?P<pick>choose|pick|select|go with)\b:?(?=[ *]*(?:option |choice )?\(?(?-i:[A-Z])\b))"
     r"|(?:答案|正确的?选项)(?:应该|应)?(?:[是为选】\]][:：]?|[:：]| ?(?=[A-Z]))|答[:：]"
-    r"|(?<![不\w])选择?(?=[ :：(（]*[A-ZＡ-Ｚ])|(?<=[故应以此])选择?[:：]?(?=[ (（]*[A-ZＡ-Ｚ])"
+    r"|(?<![不\w])选择?(?=[ :：(（]*[A-ZＡ-Ｚ])|(?<=[故应以此题该])选择?[:：]?(?=[ (（]*[A-ZＡ-Ｚ])"
     r")",
     re.MULTILINE,
 )
@@ -33,6 +34,10 @@ _SUPPOSING = re.compile(
     re.IGNORECASE,
 )
 _CHECKING = re.compile(r"\b(?:check|verify|confirm|test)\w* (?:\w+ )?\Z|(?:检验|验证)\Z", re.IGNORECASE)
+# "This answer is 100% certain" and "confidence in the answer: 9/10" are about an answer, and give none.
+_RATING = re.compile(r"\b(?:this|(?:in|of|on|about) (?:the|my|our)) (?:final )?\Z", re.IGNORECASE)
+# After a box, "a tempting answer is" comments on it, and does not replace it.
+_COMMENTS = re.compile(r"\b(?:that|(?:an?|another|one)(?: \w+)?|tempting|naive|original|previous) \Z", re.I)
 _SECOND_GUESS = re.compile(rf"(?:{OR},?(?: {DOUBT})?|alternatively,?)(?: that)?(?: the)?(?: final)? ?\Z", re.IGNORECASE)
 _APPRAISAL = re.compile(
     r"(?:\w+ly |100% |also |indeed )?(?:correct|right|verified|confirmed|valid|reasonable|consistent|certain|sure)\b"
@@ -63,10 +68,12 @@ class _Marked(NamedTuple):
     below: str
 
 
-def last_statement(text: str, is_answer: Callable[[str], bool]) -> Statement | None:
+def last_statement(
+    text: str, is_answer: Callable[[str], bool], has_lines: bool, is_after_box: bool = False
+) -> Statement | None:
     """The last stated conclusion that `is_answer` accepts, with those that stand beside it."""
     text = text[-_WINDOW:]
-    found = (marked for marked in _marked(text) if is_answer(marked.text))
+    found = (marked for marked in _marked(text, has_lines, is_after_box) if is_answer(marked.text))
     last = next(found, None)
     if last is None:
         return None
@@ -82,15 +89,15 @@ def last_statement(text: str, is_answer: Callable[[str], bool]) -> Statement | N
     return Statement(list(dict.fromkeys(texts)), last.below)
 
 
-def _marked(text: str) -> Iterator[_Marked]:
+def _marked(text: str, has_lines: bool, is_after_box: bool) -> Iterator[_Marked]:
     """What follows each marker, from the last to the first."""
     following = len(text)
     for marker in reversed(list(_MARKER.finditer(text))[-MOST_CANDIDATES:]):
         before = text[max(0, marker.start() - 60) : marker.start()]
         rest = text[marker.end() :].lstrip("*:： \t\r\n")
         display = _DISPLAY.match(rest)
-        line = display[0] if display else rest.partition("\n")[0]
-        if not _concludes(marker, before, line):
+        line = display[0] if display else rest.partition("\n\n" if has_lines else "\n")[0]
+        if not _concludes(marker, before, line) or (is_after_box and _COMMENTS.search(before)):
             continue
         start = len(text) - len(rest)
         if start < following < start + len(line):  # Another statement follows on this line.
@@ -104,12 +111,15 @@ def _marked(text: str) -> Iterator[_Marked]:
         if sentence := _SENTENCE_END.search(text, start, end):
             end = sentence.end()
         following = marker.start()
-        if stated := line.strip("* \t\r"):
+        is_emphasised = "*" in text[max(0, marker.start() - 20) : start] or line.rstrip().endswith("**")
+        if stated := line.strip("* \t\r" if is_emphasised else None):
             yield _Marked(marker.start(), end, stated, below)
 
 
 def _concludes(marker: re.Match[str], before: str, line: str) -> bool:
     """False for "if the answer is 6", "check answer: 7 + 3 = 10" and "this answer is correct"."""
+    if _RATING.search(before):
+        return False
     if marker["verb"] or marker["pick"]:
         return not (_SUPPOSING.search(before) or _APPRAISAL.match(line))
     if marker[0].rstrip("* ").lower().endswith(("answer", "answers")):  # With no colon, it must be a heading.

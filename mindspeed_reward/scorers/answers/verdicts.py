@@ -16,8 +16,6 @@ _PLACES = {
     "text": "in the text, with no marker,",
 }
 
-CUT_OFF = Score(0.0, extras={"rule": "cut_off", "outcome": "no_answer"}, reason=CUT_OFF_REASON)
-
 
 class Verdict(NamedTuple):
     """The result of comparing an answer with the gold."""
@@ -32,6 +30,11 @@ class Verdict(NamedTuple):
 def shown(text: str) -> str:
     """A text, short enough for `extras` and a reason."""
     return text if len(text) <= _SHOWN_CHARACTERS else f"…{text[1 - _SHOWN_CHARACTERS :]}"
+
+
+def cut_off(gold: str) -> Score:
+    reason = f"{CUT_OFF_REASON} The gold was read as {gold}."
+    return Score(0.0, extras={"rule": "cut_off", "outcome": "no_answer"}, reason=reason)
 
 
 def no_answer(gold: str) -> Score:
@@ -52,14 +55,18 @@ def as_score(verdict: Verdict, answer: Answer, /, **extras: str) -> Score:
 
 def score_pick(pick: Pick, golds: list[str]) -> Score:
     """Each of `golds` is one right answer: the letters of its options, in alphabetical order."""
-    gold = " or ".join(map(_options, golds))
+    gold = " or ".join(map(describe_options, golds))
     if not pick.letters:
         return no_answer(gold)
     extras = {"answer": ", ".join(pick.letters)}
     if pick.is_hedged or len(pick.letters) > max(map(len, golds)):
-        return as_score(Verdict(0.0, "hedge", gold, _options(pick.letters)), pick.answer, outcome="hedged", **extras)
-    return as_score(Verdict(pick.letters in golds, "option", gold, _options(pick.letters)), pick.answer, **extras)
+        return as_score(
+            Verdict(0.0, "hedge", gold, describe_options(pick.letters)), pick.answer, outcome="hedged", **extras
+        )
+    return as_score(
+        Verdict(pick.letters in golds, "option", gold, describe_options(pick.letters)), pick.answer, **extras
+    )
 
 
-def _options(letters: str) -> str:
+def describe_options(letters: str) -> str:
     return f"the option {letters}" if len(letters) == 1 else f"the options {', '.join(letters)}"

@@ -8,10 +8,12 @@ from typing import Any
 
 from mindspeed_reward.scorers.math.values import Node
 
-# At each point every variable has a value of its own: near 1, small, large, and twice with either sign.
-POINTS = range(6)
-_SCALES = (1, Fraction(1, 4), 9, 3, 3, -3)
+# At each point every variable has a value of its own: near 1, small, large, and twice with either sign. The last
+# points are far out, and only for formulas with steps or corners: ⌊n/40⌋ and ⌊n/50⌋ agree at the others.
+_SCALES = (1, Fraction(1, 4), 9, 3, 3, -3, 97, -97, 10_007, -10_007)
 _FIRST_SIGNED = 3
+_FIRST_FAR = 6
+_PIECEWISE = ("abs", "floor", "ceil", "max", "min")
 _DIGITS = 300
 # Rounding spoils the last digits.
 _TRUSTED_DIGITS = 250
@@ -42,7 +44,7 @@ class Arithmetic:
         if first == second:
             return True
         compared = False
-        for point in POINTS if first.variables() or second.variables() else POINTS[:1]:
+        for point in range(_point_count(first, second)):
             try:
                 if not self.same(*self.values((first, second), point)):
                     return False
@@ -167,9 +169,16 @@ class PreciseArithmetic(Arithmetic):
         return self._mp.convert(result)
 
 
+def _point_count(*formulas: Node) -> int:
+    if not any(formula.variables() for formula in formulas):
+        return 1
+    is_piecewise = any(formula.uses(operation) for formula in formulas for operation in _PIECEWISE)
+    return len(_SCALES) if is_piecewise else _FIRST_FAR
+
+
 def _sample(name: str, point: int) -> Fraction:
     digest = zlib.crc32(f"{point}{name}".encode(errors="replace") * 3)
-    is_negative = _FIRST_SIGNED <= point < POINTS[-1] and (sum(map(ord, name)) + point) % 2
+    is_negative = point in (_FIRST_SIGNED, _FIRST_SIGNED + 1) and (sum(map(ord, name)) + point) % 2
     return Fraction(500_009 + digest % 1_000_003, 1_000_003) * _SCALES[point] * (-1 if is_negative else 1)
 
 

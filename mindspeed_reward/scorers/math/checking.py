@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mindspeed_reward.scorers.answers.finding import Answer
+from mindspeed_reward.scorers.answers.questions import asks_for_all
 from mindspeed_reward.scorers.answers.verdicts import Verdict, shown
 from mindspeed_reward.scorers.math.arithmetic import Arithmetic, PreciseArithmetic
 from mindspeed_reward.scorers.math.comparing import Comparer
@@ -32,9 +33,13 @@ class Comparison(NamedTuple):
         answer = self.answer
         in_words = isinstance(gold.values[0], Text)
         each = [readings(text, answer.source, in_words) for text in answer.texts]
-        offered = each[0] if len(each) == 1 else [Set(tuple(values[0] for values in each), ",")]
+        together = Set(tuple(values[0] for values in each), "or" if answer.has_alternatives else ",")
+        offered = each[0] if len(each) == 1 else [together]
         comparer = Comparer(arithmetic, self.question, gold.slack)
-        pairs = [(wanted, given) for wanted in gold.values for given in offered]
+        meanings = gold.values
+        if isinstance(meanings[0], Set) and asks_for_all(self.question):  # Then `2,5` is not 2.5.
+            meanings = tuple(value for value in meanings if isinstance(value, Set))
+        pairs = [(wanted, given) for wanted in meanings for given in offered]
         match = next((pair for pair in pairs if comparer.same(*pair)), None)
         wanted, given = match or pairs[0]
         rule = "text" if isinstance(given, Text) else type_name(wanted)

@@ -132,6 +132,9 @@ class Comparer:
         if len(names[1]) > 1 or asks_for_order(self.question):
             return True
         # Nobody lists a set as `3, 1, 2`, or with a member twice.
+        letters = ["".join(item.spelling) if isinstance(item, Quantity) else "" for item in gold.items]
+        if all(len(letter) == 1 and letter.isalpha() for letter in letters) and not asks_for_all(self.question):
+            return letters != sorted(set(letters))
         numbers = [_plain_number(item) for item in gold.items]
         if None in numbers or asks_for_all(self.question):
             return False

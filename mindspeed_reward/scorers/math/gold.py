@@ -12,6 +12,7 @@ from mindspeed_reward.scorers.answers.finding import find_answer
 from mindspeed_reward.scorers.answers.gold import is_stored_list, stored_list
 from mindspeed_reward.scorers.answers.questions import asks_for_list
 from mindspeed_reward.scorers.math.lexer import tokenize
+from mindspeed_reward.scorers.math.parsing import as_text
 from mindspeed_reward.scorers.math.reading import IN_WORDS, option_label, readings
 from mindspeed_reward.scorers.math.sentences import count_terms, value_in_sentence
 from mindspeed_reward.scorers.math.values import Quantity, Text, Value
@@ -21,6 +22,8 @@ _SENTENCE_END = re.compile(r"(?<=[\w$][.。])\s+(?=[A-Z])|。(?!\Z)|\n\n")
 _SENTENCE = re.compile(r"(?<![\\{A-Za-z])[A-Za-z]{2,} [A-Za-z]{2,} |[\u4e00-\u9fff]{4}")
 _CONCLUDES = re.compile(r"(?:So|Thus|Hence|Therefore)\b|There (?:are|is|were)\b|所以|因此|故")
 _BROKEN_SUM = re.compile(r"[\d\s.]*(?:[-+*/^][\d\s.]*)*[-+/^] ?[*/^][-+*/^\d\s.]*|\?+")
+# No data set leaves a subtraction undone, so this is a range, a score or a code.
+_HYPHENATED = re.compile(r"\d+(?:-\d+)+")
 _FLOAT32_ERROR = 2.0**-24
 
 
@@ -82,6 +85,8 @@ def _read_gold(whole: str) -> Gold:
     if not text:
         return Gold(whole, tuple(readings(whole, "box")), is_unreadable=True)
     values = readings(text, "statement" if answer.source == "statement" else "box")
+    if isinstance(values[0], Quantity) and _HYPHENATED.fullmatch(text):
+        return Gold(text, (as_text(tokenize(text)),))
     if isinstance(values[0], Text) and answer.source == "text":
         return _read_prose(text, values)
     if isinstance(first := values[0], Quantity) and re.fullmatch(r"\d [a-z]", text) and first.product:

@@ -86,6 +86,9 @@ _REWRITES = [
     for pattern, replacement in [
         (r"<<[^<>\n]{1,100}>>", ""),  # GSM8K's notes for a calculator.
         (r"(?<=\d)(?:, ?\\[!,] ?|\{, \}|\{,\} )(?=\d{3}(?!\d))", "{,}"),  # `32,\! 349`
+        (r"(?<![\d.])(\d{1,3})\.(\d{3})(?=\{,\}\d)", r"\1\2"),  # `1.234{,}5`
+        (r"\\text\{([-/:])\}", r"\1"),
+        (r"\(\$\)", r"(\\$)"),
         (r"(?i:all real numbers)|全体实数", "ℝ"),
         (r"```\w*\n|\\(?:left|right)\.|\\(?:left|right|[Bb]igg?[lr]?|displaystyle|rm|bf)(?![A-Za-z])|\\!|`", ""),
         (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|&(?= ?=)", " "),

@@ -29,6 +29,7 @@ _DATES = [
         rf"(?P<day>\d\d?) (?:of )?(?P<month>{_MONTH})\b(?:,? (?P<year>\d{{4}}))?",
         r"(?P<first>\d\d?)(?P<mark>[-/.])(?P<second>\d\d?)(?P=mark)(?P<year>\d{4})",
         r"(?P<first>\d\d)(?P<mark>[-/.])(?P<second>\d\d)(?P=mark)(?P<year>\d\d)",
+        r"(?P<first>\d\d?)/(?P<second>\d\d?)/(?P<year>\d\d)",
     )
 ]
 _HALF = r" ?(?P<half>[AaPp])\.?[Mm]\b\.?| in the (?P<part>morning|afternoon|evening)"

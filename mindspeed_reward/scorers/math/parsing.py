@@ -76,7 +76,8 @@ def as_text(tokens: list[Token]) -> Text:
     if len(texts) > 1 and texts[0] in ("The", "the"):
         texts = texts[1:]
     # A word may have a capital because it comes first.
-    if texts and texts[0].istitle() and len(texts[0]) > 1:
+    words = {token.text for token in tokens if token.kind == "word"}
+    if texts and texts[0].istitle() and len(texts[0]) > 1 and texts[0] in words:
         texts[0] = texts[0].lower()
     return Text(tuple(_SYNONYMS.get(text, text) for text in texts) if len(texts) == 1 else tuple(texts), product)
 

@@ -2,20 +2,25 @@
 
 import re
 
+from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER
 from mindspeed_reward.scorers.answers.finding import Answer, Expected, Source
 from mindspeed_reward.scorers.math.lexer import Token, spelling, tokenize
 from mindspeed_reward.scorers.math.literals import read_number
-from mindspeed_reward.scorers.math.parsing import read_value, trimmed
+from mindspeed_reward.scorers.math.parsing import as_text, read_value, trimmed
 from mindspeed_reward.scorers.math.sentences import value_in_sentence, words_in_sentence
 from mindspeed_reward.scorers.math.values import Node, Quantity, Text, Value, number
 
 _PLAIN_NUMBER = re.compile(r"(-?)(\d{1,30}(?:\.\d{1,30})?)\.?", re.ASCII)
-_MATHEMATICS = re.compile(r"[\d$π∞½⅓⅔¼¾]|\\[(\[A-Za-z]|\bpi\b")
+_MATHEMATICS = re.compile(r"[\d$π∞½⅓⅔¼¾]|\\[(\[A-Za-z]|\bpi\b|\b[a-z] ?[<>=≤≥]")
 _OPENS_WITH_VALUE = re.compile(r"(?:[-−+(\[√$]|\\[(\[]|\s)*(?:[\dπ]|\\(?!approx|text)[a-z$]|pi\b|sqrt|[a-z] ?[-=+^<>])")
+# "The answer is 2 digits long" is about the answer.
+_DESCRIBES = re.compile(r"[\d.]+%? (?:digits long|(?:times )?\w+ than|times (?:the|as)|of the (?:last|first))\b")
 _LABEL = re.compile(r"\( ([A-J]) \)(?: [.:])?|([A-J]) [).:]")
 _INTRODUCTION = re.compile(
     r"(?:(?:[Tt]he )?(?:[Ff]inal )?(?:[Aa]nswer|result|[Ss]olution) (?:is :|is|:)|about|approximately) "
 )
+# `4,5` may be 4.5. `4,500` and `(4,5)` are not.
+_DECIMAL_COMMA = re.compile(r"(?<![\d,.(\[{])(0(?=,\d)|\d+(?=,(?:\d\d?|\d{4,})(?!\d))),(?=\d+(?![\d,)\]}]|\.\d))")
 _REMARK = re.compile(r"[\d.,]+ \([^()]*\)\.?")
 _LONGEST_SENTENCE = 2000
 
@@ -28,7 +33,11 @@ def _states_value(text: str) -> bool:
     return bool(_MATHEMATICS.search(text)) or (text.count(" ") <= 3 and not text.endswith(":"))
 
 
-IN_NUMBERS = Expected(_states_value, lambda text: _OPENS_WITH_VALUE.match(text) is not None)
+def _replaces_box(text: str) -> bool:
+    return bool(_OPENS_WITH_VALUE.match(text)) and not _DESCRIBES.match(text)
+
+
+IN_NUMBERS = Expected(_states_value, _replaces_box)
 IN_WORDS = IN_NUMBERS._replace(is_answer=bool)
 
 
@@ -37,18 +46,27 @@ def readings(text: str, source: Source, in_words: bool = False) -> list[Value]:
 
     It is read whole. Only outside a box may it also be a sentence that gives a value, or with `in_words` a word.
     """
-    if plain := _PLAIN_NUMBER.fullmatch(text):
+    if not in_words and (plain := _PLAIN_NUMBER.fullmatch(text)):
         formula = number(read_number(plain[2]))
         return [Quantity(Node("negative", (formula,)) if plain[1] else formula, spelling=(plain[1] + plain[2],))]
-    if source == "text" and len(text) > _LONGEST_SENTENCE and not in_words and re.search("[a-z]{3} ", text):
+    if len(text) > _LONGEST_SENTENCE and source == "text" and not in_words and re.search("[a-z]{3} ", text):
         text = text[-_LONGEST_SENTENCE:].partition(" ")[2]
+    if len(text) > LONGEST_ANSWER:
+        return [Text((" ".join(text.split()),))]
+    values = _readings(text, source, in_words)
+    if "," in text and len(_DECIMAL_COMMA.findall(text)) == 1:
+        values += _readings(_DECIMAL_COMMA.sub(r"\1.", text), source, in_words)
+    return values
+
+
+def _readings(text: str, source: Source, in_words: bool) -> list[Value]:
     tokens = _without_opening(tokenize(text))
-    is_exclamation = source != "box" and len(tokens) == 2 and text.endswith("!") and source != "tag"
+    is_exclamation = source not in ("box", "tag") and len(tokens) == 2 and text.endswith("!")
     value = read_value(tokens[:-1] if is_exclamation else tokens)
     # In a sentence, brackets after a space hold a remark: "36 (6 x 6)".
     has_remark = source == "statement" and _REMARK.fullmatch(text)
     if not isinstance(value, Text) and not has_remark:
-        return [value, *_other_readings(text, tokens)]
+        return [as_text(tokens), value] if in_words else [value, *_other_readings(text, tokens)]
     if source == "box":
         return [value]
     if in_words:

@@ -9,18 +9,18 @@ from pydantic import Field
 from mindspeed_reward.runtime.pool import Stopped, open_pool
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.answers.finding import Answer, find_answer
-from mindspeed_reward.scorers.answers.gold import is_stored_list
+from mindspeed_reward.scorers.answers.gold import is_laid_out, is_stored_list
 from mindspeed_reward.scorers.answers.hedges import NOT
 from mindspeed_reward.scorers.answers.letters import find_pick
 from mindspeed_reward.scorers.answers.questions import question_of
-from mindspeed_reward.scorers.answers.verdicts import CUT_OFF, Verdict, as_score, no_answer, score_pick, shown
+from mindspeed_reward.scorers.answers.verdicts import Verdict, as_score, cut_off, no_answer, score_pick, shown
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.columns import bad_column
 from mindspeed_reward.scorers.math.arithmetic import Arithmetic, NeedsProcessError
 from mindspeed_reward.scorers.math.checking import Comparison, describe, load_checker
 from mindspeed_reward.scorers.math.gold import Gold, gold_texts, read_gold, unreadable
 from mindspeed_reward.scorers.math.reading import IN_NUMBERS, IN_WORDS, has_mathematics, is_formula
-from mindspeed_reward.scorers.math.values import Text
+from mindspeed_reward.scorers.math.values import Quantity, Sequence, Set, Text
 from mindspeed_reward.scorers.stalls import Stalls
 from mindspeed_reward.types import Score
 
@@ -74,16 +74,16 @@ class MathScorer(Scorer):
             return bad_column(self.settings.answer, error)
         golds = [read_gold(text) for text in texts]
         if final.cut_off:
-            return self._unless_unreadable(CUT_OFF, golds)
+            return self._unless_unreadable(cut_off(_described(golds)), golds)
         if letters := [gold.letter for gold in golds if gold.letter]:
             pick = find_pick(final.text, require_box=self.settings.require_box)
             if pick.letters and not is_formula(pick.answer, question):
                 return score_pick(pick, letters)
         answer = self._find(sample, final.text, golds)
         if not answer.texts:
-            return self._unless_unreadable(no_answer(describe(golds[0].values[0], golds[0].text)), golds)
+            return self._unless_unreadable(no_answer(_described(golds)), golds)
         if is_stored_list(column) and is_stored_list(answer.texts[0]):  # The list may itself be the answer.
-            texts = [*texts, column]
+            texts = [*texts, str(column)]
         comparison = Comparison(answer, texts, question)
         try:
             verdict = comparison.verdict(Arithmetic())
@@ -100,6 +100,9 @@ class MathScorer(Scorer):
     def _find(self, sample: Sample, reply: str, golds: list[Gold]) -> Answer:
         in_words = all(isinstance(gold.values[0], Text) for gold in golds)
         expected = IN_WORDS if in_words else IN_NUMBERS
+        if not isinstance(golds[0].values[0], Quantity):
+            has_parts = isinstance(golds[0].values[0], Set | Sequence)
+            expected = expected._replace(has_parts=has_parts, has_lines=is_laid_out(golds[0].text))
         answer = find_answer(reply, expected, self.settings.require_box)
         # A reply that only signs off stands by the box that its finished thinking ends with.
         is_short = answer.source == "text" and 0 < len(reply) <= _LONGEST_SIGN_OFF
@@ -113,7 +116,7 @@ class MathScorer(Scorer):
         stall = self._stalls.note(result, out_of_memory=result is None)
         if result is None or isinstance(result, Stopped):
             given = f"`{shown(', '.join(comparison.answer.texts))}`, which could not be worked out within the limits"
-            result = Verdict(0.0, stall["outcome"], describe(golds[0].values[0], golds[0].text), given)
+            result = Verdict(0.0, stall["outcome"], _described(golds), given)
         return self._unless_unreadable(_scored(result, comparison.answer, **stall), golds)
 
     def _unless_unreadable(self, score: Score, golds: list[Gold]) -> Score:
@@ -124,3 +127,7 @@ class MathScorer(Scorer):
 
 def _scored(verdict: Verdict, answer: Answer, **extras: str) -> Score:
     return as_score(verdict, answer, answer=shown(", ".join(answer.texts).removesuffix(".")), **extras)
+
+
+def _described(golds: list[Gold]) -> str:
+    return " or ".join(describe(gold.values[0], gold.text) for gold in golds[:3])

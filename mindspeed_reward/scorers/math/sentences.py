@@ -7,7 +7,7 @@ from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE, DENIES_LAST, DE
 from mindspeed_reward.scorers.math.lexer import Token
 from mindspeed_reward.scorers.math.parsing import RELATION_SIGNS, as_text, read_value, split
 from mindspeed_reward.scorers.math.quantities import unit_length, unit_words
-from mindspeed_reward.scorers.math.units import SMALL_NUMBERS, changes_value, is_common_symbol, read_measure
+from mindspeed_reward.scorers.math.units import DIRECTIONS, SMALL_NUMBERS, changes_value, is_common_symbol, read_measure
 from mindspeed_reward.scorers.math.values import Relation, Set, Text, Value
 
 _PUNCTUATION = frozenset([*',.;:?\n"#', "…"])
@@ -189,7 +189,8 @@ def _phrase_length(tokens: list[Token]) -> int:
 
 
 def _term_value(term: _Term) -> Value:
-    value = read_value(term.formula + term.unit)
+    direction = term.before[-2:-1] if term.before[-1:] == ["of"] and DIRECTIONS & set(term.before[-2:-1]) else []
+    value = read_value(term.formula + term.unit + [Token("word", word) for word in direction])
     sides, signs = split(term.formula, "=")
     # Words inside a sum cut it apart: "3 boxes * 4 pens = 12 pens" gives what follows its last sign.
     if signs and isinstance(value, Text | Relation) and term.formula[0].text in _OPERATORS - {"-"}:

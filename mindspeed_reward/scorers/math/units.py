@@ -183,6 +183,8 @@ _CHANGES_VALUE = re.compile(
     r"|or|nor|not|no|never|maybe|perhaps|possibly|unless|otherwise|than|least|most|below|wrong|incorrect|false|bce?"
     r"|[或不非没错半多余几负零一二三四五六七八九两]|或者|以上|以下|平方|立方|倒数|相反数)"
 )
+# These say which way a number points, also from before it: "a decrease of 10%".
+DIRECTIONS = frozenset(["increase", "decrease", "profit", "gain", "loss", "rise", "fall", "surplus", "deficit"])
 # These neither change a number nor say what it counts.
 _FILLERS_TEXT = "a an the of in total all altogether each every per unit units square old long exactly 的"
 _FILLERS = frozenset(_FILLERS_TEXT.split())

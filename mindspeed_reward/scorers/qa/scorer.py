@@ -8,11 +8,11 @@ from pydantic import Field
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER
 from mindspeed_reward.scorers.answers.finding import ANY_TEXT, Answer, find_answer
-from mindspeed_reward.scorers.answers.gold import is_stored_list, stored_list
+from mindspeed_reward.scorers.answers.gold import is_laid_out, is_stored_list, stored_list
 from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE
 from mindspeed_reward.scorers.answers.questions import asks_for_list, question_of
 from mindspeed_reward.scorers.answers.tags import tagged_answers
-from mindspeed_reward.scorers.answers.verdicts import CUT_OFF, Verdict, as_score, no_answer, shown
+from mindspeed_reward.scorers.answers.verdicts import Verdict, as_score, cut_off, no_answer, shown
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
 from mindspeed_reward.scorers.columns import bad_column, plain_data
 from mindspeed_reward.scorers.qa.aliases import read_aliases
@@ -57,7 +57,7 @@ class QaScorer(Scorer):
         if not aliases:
             return bad_column(self.settings.answer, "has no answer. Give one, or leave such rows out with `when`")
         if final.cut_off:
-            return CUT_OFF
+            return cut_off(_described(aliases))
         answer = self._find(final.text, aliases)
         if not answer.texts:
             return no_answer(_described(aliases))
@@ -70,7 +70,7 @@ class QaScorer(Scorer):
         return as_score(min(verdicts), answer)
 
     def _find(self, text: str, aliases: list[str]) -> Answer:
-        answer = find_answer(text, ANY_TEXT)
+        answer = find_answer(text, ANY_TEXT._replace(has_lines=any(map(is_laid_out, aliases))))
         if answer.source in ("statement", "json", "box"):
             # The right answer may itself hold a marker, as the title "The Answer Is Blowing" does.
             tagged = tagged_answers(text)

@@ -8,6 +8,8 @@ from mindspeed_reward.tokens.words import split_words
 
 _ARTICLES = ("a", "an", "the")
 _DASHES = re.compile("[-\u2010-\u2015\u2212]+")
+_SUPERSCRIPTS = re.compile(r"(?<=\d)[⁰¹²³⁴-⁹⁻]+")
+_MARKDOWN = re.compile(r"\A> |(?<![\w*])\*([^*]{1,200})\*(?!\w)")
 _THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)")
 # Between two numbers, space around a sign means nothing: "1939 - 1945".
 _SPACED_SIGN = re.compile(r"(?<=\d) ?([-/*]) ?(?=\d)")
@@ -15,8 +17,9 @@ _NUMBER_LIST = re.compile(r"(?<=\d)[,;|](?=[-\d])|(?<=\d)\] ?,? ?\[")
 _OPERATOR = re.compile(r"([<>=^]|(?<![a-z+])\+|\+(?=[\w(]))")
 # SQuAD drops these too, which makes -5 equal 5, 3/4 equal 34, and C# equal C++.
 _MEANINGFUL = re.compile(
-    r"((?<![\w-])[-.](?=\d)"  # -5 and .5
-    r"|(?<=\d)[-./:*](?=\d)"  # 3.5, 3/4, 4:30 and 3-1
+    r"((?<![\w-])(?:\.(?=\d)|-(?=[$€£]?\d|[a-z]\b))"  # .5, -5 and -x
+    r"|(?<=\b[a-z])(?:/(?=[a-z]\b)|!)"  # a/b and n!
+    r"|(?<=\d)[-./:*'](?=\d)"  # 3.5, 3/4, 4:30 and 3-1
     r"|(?<=[a-z])#|#(?=[a-z]\b)"  # C#
     r"|(?:(?<=\b[a-z])|(?<=\b[a-z]{2}))-(?![\w-]| \w)"  # The grade A-
     r"|(?<=\b[a-z])\*(?!\*)"  # A*
@@ -28,8 +31,8 @@ CLOSED_ANSWERS = (["yes"], ["no"], ["true"], ["false"])
 
 
 def words_of(text: str) -> list[str]:
-    text = unicodedata.normalize("NFKC", text).lower()
-    marked = _DASHES.sub("-", text).replace(" (a)", "")
+    text = unicodedata.normalize("NFKC", _SUPERSCRIPTS.sub(r"^\g<0>", text)).lower()
+    marked = _DASHES.sub("-", _MARKDOWN.sub(r"\1", text)).replace(" (a)", "")
     marked = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), marked)
     marked = _NUMBER_LIST.sub(" ", _SPACED_SIGN.sub(r"\1", marked))
     pieces = _MEANINGFUL.split(_OPERATOR.sub(r" \1 ", marked))
