@@ -3,7 +3,7 @@
 set -euo pipefail
 
 TORCH=2.7.1
-TORCH_NPU=2.7.1
+TORCH_NPU=2.7.1.post2 # for CANN 8.5.0; plain 2.7.1 is for CANN 8.3
 MEGATRON_CORE=0.12.1
 MINDSPEED_COMMIT=ac9f0e74061f968fdb285aa6a0df68a980fb0412 # on the branch 2.3.0_core_r0.12.1
 
@@ -13,7 +13,7 @@ Usage: install_ascend.sh [--dry-run] [--source-folder DIR] [--repository URL]
 
 Installs torch $TORCH, torch_npu $TORCH_NPU, megatron-core $MEGATRON_CORE, MindSpeed and mindspeed-reward.
 Install Ascend's driver and CANN 8.5.0 first, and on x86 torch's CPU build.
-Where MindSpeed-RL already runs, use scripts/install_beside.py instead.
+Where MindSpeed-RL or verl already runs, use scripts/install_beside.py instead.
 
   --source-folder DIR    where MindSpeed is cloned; it is used from there (\$HOME/MindSpeed)
   --repository URL       MindSpeed's repository, or your mirror of it

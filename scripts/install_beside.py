@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
 """Installs this checkout into a Python that already trains, and changes no package that is there.
 
-Only missing libraries are added. Megatron and torch never are: MindSpeed-RL keeps its Megatron in the job's folder,
-where pip cannot see it, and torch must be the build that torch_npu was made for.
+Only missing libraries are added. Megatron, torch and Triton never are: MindSpeed-RL keeps its Megatron in the job's
+folder, where pip cannot see it, torch must be the build that torch_npu was made for, and PyPI's Triton would overwrite
+Ascend's.
 """
 
 import argparse
@@ -65,7 +66,7 @@ def main() -> None:
             pip_install("--constraint", pins.name, *missing)
     if unsuitable:
         sys.exit(f"Error: {'; '.join(unsuitable)}. Nothing was upgraded: that is for you to decide.")
-    print("Installed, with no other package changed. Now run `mindspeed-reward doctor` in MindSpeed-RL's folder.")
+    print("Installed, with no other package changed. Now run `mindspeed-reward doctor` in your job's folder.")
 
 
 if __name__ == "__main__":

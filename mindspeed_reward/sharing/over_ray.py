@@ -17,7 +17,7 @@ from mindspeed_reward.sharing.host import Host, HostProcess, submitted
 
 _MOST_CALLS = 1 << 20  # a row that waits for its group must never keep the rest out
 # The actor reserves no accelerator, so without these Ray 2.54 hides them all from it.
-_KEEP_DEVICES = {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "1" for kind in ("CUDA", "HIP", "ASCEND_RT")}
+KEEP_DEVICES = {f"RAY_EXPERIMENTAL_NOSET_{kind}_VISIBLE_DEVICES": "1" for kind in ("CUDA", "HIP", "ASCEND_RT")}
 
 
 class RayLink:
@@ -34,7 +34,7 @@ class RayLink:
             name=f"mindspeed-reward/{context.get_job_id()}/{name}",
             get_if_exists=True,
             scheduling_strategy=NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False),
-            runtime_env={"env_vars": _KEEP_DEVICES},
+            runtime_env={"env_vars": KEEP_DEVICES},
         ).remote()
         result_of(self.call("open", partial(_open_beside_trainer, open_host, may_borrow)))
 

@@ -198,3 +198,15 @@ def test_mindspeed_rls_script_runs_under_the_launcher_with_what_its_guides_ask_f
     *environment, open_files = noted(tmp_path / "facts").splitlines()
     assert environment == [str(folder), str(folder), "yes", "60000-60050", "7-9"]
     assert int(open_files) >= min(32768, hard)
+
+
+def test_verl_runs_with_our_manager_and_the_users_overrides_last(launch, tmp_path):
+    (config := tmp_path / "my rewards.yaml").touch()
+    result = launch("launch_verl.sh", "-c", config.name, "--devices", "4", "--dry-run", "--", "trainer.nnodes=1")
+    command = shlex.split(result.stdout.splitlines()[-1])
+    assert command[1:4] == ["python3", "-m", "verl.trainer.main_ppo"] and command[-1] == "trainer.nnodes=1"
+    assert f"+reward.custom_reward_function.reward_kwargs.config='{config}'" in command
+    assert "expandable_segments:False" in result.stdout and '--resources={"NPU": 4}' in shlex.split(result.stdout)
+    for arguments, message in [([], "name the reward config"), (["-c", config.name, "a=1"], "put -- before")]:
+        result = launch("launch_verl.sh", *arguments)
+        assert result.returncode == 2 and message in result.stderr

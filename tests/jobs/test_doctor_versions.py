@@ -74,6 +74,40 @@ def test_each_mismatch_is_named(site):
     }
 
 
+@pytest.mark.parametrize(("minor", "problem"), [(17, None), (18, None), (16, "made for 0.17 or later")])
+def test_mindspeeds_newer_branches_misname_their_version_and_need_no_older_megatron(site, minor, problem):
+    copy_megatron(site, minor)
+    install(site, "mindspeed", "0.12.1")
+    (site / "mindspeed").mkdir()
+    (site / "mindspeed" / "__init__.py").write_text("import megatron_adaptor")
+    assert "MegatronAdaptor" in versions("problem")["mindspeed"]
+    (site / "megatron_adaptor.py").touch()
+    sys.path_importer_cache.clear()
+    found = versions("problem")
+    assert problem in found.pop("megatron-core") if problem else not found
+
+
+def install_verls_stack(site, numpy="1.26.4"):
+    stack = {"verl": "0.9.1", "torch": "2.10.0+cpu", "torch-npu": "2.10.0.post4", "vllm-ascend": "0.23.0"}
+    for name, version in (stack | {"numpy": numpy}).items():
+        install(site, name, version)
+
+
+def test_verls_stack_on_ascend_is_sound_with_or_without_megatron(site, monkeypatch):
+    install_verls_stack(site)
+    copy_megatron(site, 16)
+    install(site, "mindspeed", "0.16.0")
+    assert not versions("problem") and versions("ok")["vllm-ascend"] == "0.23.0"
+    for module in ("job", "versions"):
+        monkeypatch.setattr(f"mindspeed_reward.jobs.doctor.{module}.megatron_in_use", lambda: None)
+    assert not versions("problem") and "engine: transformers" in versions("note")["megatron-core"]
+
+
+def test_numpy_2_is_a_problem_for_verl_on_ascend(site):
+    install_verls_stack(site, numpy="2.2.0")
+    assert list(versions("problem")) == ["numpy"]
+
+
 def test_the_installer_adds_what_is_missing_and_moves_nothing(tmp_path):
     """With the real pip, and a folder of empty wheels for an index."""
     wheels, environment = tmp_path / "wheels", tmp_path / "environment"

@@ -8,12 +8,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Literal
 
 from mindspeed_reward.errors import ConfigError, RankError, RefusedError, first_line
-from mindspeed_reward.jobs.doctor.versions import installed_version, megatron_in_use, mismatches, use_job_folder
+from mindspeed_reward.jobs.doctor.versions import (
+    installed_version,
+    is_verl_without_megatron,
+    megatron_in_use,
+    mismatches,
+    use_job_folder,
+)
 
 if TYPE_CHECKING:
     from mindspeed_reward.engine.devices.base import Device
 
 _LIBRARIES = ("mindspeed-reward", "torch", "megatron-core", "transformers", "ray", "numpy", "math-verify")
+# Shown where they are installed.
+_TRAINERS_LIBRARIES = ("verl", "vllm", "vllm-ascend", "triton-ascend")
 _EXTRAS = {
     "dock": ("tensordict",),
     "e2b": ("e2b",),
@@ -47,7 +55,7 @@ def examine(kind: str = "auto") -> Iterator[Finding]:
 def _versions() -> Iterator[Finding]:
     if folder := use_job_folder():
         yield Finding("Versions", "MindSpeed-RL", f"in {folder}, whose copies of libraries come first")
-    versions = {library: installed_version(library) for library in _LIBRARIES}
+    versions = {library: installed_version(library) for library in _LIBRARIES + _TRAINERS_LIBRARIES}
     versions["megatron-core"] = "{} in {}".format(*megatron) if (megatron := megatron_in_use()) else None
     problems = list(mismatches())
     if not versions["mindspeed-reward"]:
@@ -57,6 +65,9 @@ def _versions() -> Iterator[Finding]:
             yield Finding("Versions", library, version)
     for library, problem in problems:
         yield Finding("Versions", library, problem, "problem")
+    if is_verl_without_megatron():
+        advice = "give each model `engine: transformers`, or install Megatron and MindSpeed as verl's guide does"
+        yield Finding("Versions", "megatron-core", f"not installed: {advice}", "note")
 
 
 def _extras() -> Iterator[Finding]:
@@ -65,11 +76,15 @@ def _extras() -> Iterator[Finding]:
         if all(versions.values()):
             yield Finding("Extras", extra, ", ".join(f"{library} {version}" for library, version in versions.items()))
         else:
-            # torch_npu on a machine without CANN breaks `import torch`.
-            how = (
-                "on Ascend machines only, scripts/install_ascend.sh" if extra == "npu" else f'pip install ".[{extra}]"'
-            )
-            yield Finding("Extras", extra, f"not installed: {how}", "note")
+            yield Finding("Extras", extra, f"not installed: {_how_to_install(extra)}", "note")
+
+
+def _how_to_install(extra: str) -> str:
+    if extra == "npu":  # torch_npu on a machine without CANN breaks `import torch`
+        return "on Ascend machines only, scripts/install_ascend.sh"
+    if installed_version("torch-npu") or installed_version("verl"):  # pip alone could move the trainer's versions
+        return f"python scripts/install_beside.py {extra}"
+    return f'pip install ".[{extra}]"'
 
 
 def _sandbox() -> Finding:
@@ -107,7 +122,7 @@ def _devices(kind: str) -> Iterator[Finding]:
         yield from _kernels(device)
     except RankError as error:
         yield Finding("Kernels", kind, str(error), "problem")
-    if kind == "npu":
+    if kind == "npu" and not is_verl_without_megatron():
         yield from _ascend()
 
 
