@@ -63,7 +63,9 @@ class TrlReward:
 
     def __reduce__(self) -> tuple[Any, ...]:
         trainer = callers_value(lambda value: value.state and value.args and value.processing_class is not None)
-        setup = TrlSetup.of(trainer) if trainer is not None else self._sender and self._sender.setup
+        setup = self._sender.setup if self._sender else None
+        if trainer is not None:
+            setup = TrlSetup.of(trainer)
         return TrlReward, (self._connection.source, self.__name__, _Sender(visible_devices(), setup))
 
 

@@ -59,7 +59,9 @@ class TrlRows:
                 "The trainer's tokenizer cannot be reached from this call, and TRL's text has lost the markers of "
                 "thinking and of turns. Set `policy` in the reward config to the policy's folder or hub name."
             )
-        masks, prompt_ids, samples = _masks(trainer, len(rows)), [], []
+        masks = _masks(trainer, len(rows))
+        prompt_ids: list[int] = []
+        samples = []
         for position, (prompt, completion, row) in enumerate(zip(prompts, completions, rows, strict=True)):
             if tools := _tools(trainer, position):
                 row["tools"] = tools

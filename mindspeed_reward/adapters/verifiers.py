@@ -30,7 +30,7 @@ def _submit(trace: Any) -> Future[list[Reward]]:
     fields.pop("image", None)  # the task's container, not a picture
     if trace.tools:
         fields["tools"] = [chat_tool(tool.model_dump(exclude_none=True)) for tool in trace.tools]
-    known = {
+    known: dict[str, Any] = {
         "group_is_whole": False,
         "policy_tokens": getattr(trace.branches[-1], "num_output_tokens", None) or None,
         "finish_reason": "length" if getattr(trace, "is_truncated", False) else "stop",

@@ -79,8 +79,8 @@ class VerlCall:
         # The prompt's end says whether the response begins inside a block of thinking.
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         prompt_ids = policy.encode(policy.prompt_text(messages) if policy.tokenizer.chat_template else "")
-        own = policy.turns(Rollout(prompt_ids, policy.encode(turn["content"])) for turn in turns if _is_own(turn))
-        written = iter(own)
+        own_ids = [policy.encode(str(turn["content"])) for turn in turns if _is_own(turn)]
+        written = iter(policy.turns(Rollout(prompt_ids, ids) for ids in own_ids))
         return sample_with([read for turn in turns for read in (next(written) if _is_own(turn) else [turn])])
 
     def _check_text_is_whole(self, policy: TrainersPolicy | None) -> None:

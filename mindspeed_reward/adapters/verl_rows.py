@@ -51,7 +51,7 @@ class VerlRows:
         if "uid" in fields:
             columns["group"] = str(fields["uid"])
         step = fields.get("global_steps")
-        known = {
+        known: dict[str, Any] = {
             "group_is_whole": False,
             "index": int(fields.get("session_id", 0)),
             "trainer_step": None if step is None else int(step),

@@ -92,7 +92,9 @@ class EngineResult:
     @classmethod
     def joined(cls, count: int, parts: Iterable[tuple[Sequence[int], "EngineResult"]]) -> "EngineResult":
         """The result of a call of `count` requests that ran in parts. Each part comes with its requests' indexes."""
-        arrays, computed, errors = [NO_ARRAY] * count, 0, {}
+        arrays = [NO_ARRAY] * count
+        computed = 0
+        errors: dict[int, str] = {}
         for indexes, part in parts:
             for index, array in zip(indexes, part.arrays, strict=True):
                 arrays[index] = array

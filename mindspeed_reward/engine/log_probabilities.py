@@ -39,7 +39,8 @@ class _Distributions:
     def among(cls, rows: Indexes, targets: Targets) -> "_Distributions":
         temperatures, kinds = np.unique(targets.temperatures, return_inverse=True)
         _, first, of_read = np.unique(rows * len(temperatures) + kinds, return_index=True, return_inverse=True)
-        return cls(rows[first], 1 / targets.temperatures[first], of_read, np.repeat(of_read, targets.counts))
+        scales = np.reciprocal(targets.temperatures[first])
+        return cls(rows[first], scales, of_read, np.repeat(of_read, targets.counts))
 
 
 @dataclass(frozen=True)

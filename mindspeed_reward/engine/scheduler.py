@@ -66,8 +66,8 @@ class Scheduler:
                 readings[index] = start_reading(request, self._image_tokens.distinguish(request), self._task, self.info)
             except ValueError as error:
                 errors[index] = str(error)
-        for reading in self._cacheable(readings.values()):
-            self._results.recall(reading)
+        for cacheable in self._cacheable(readings.values()):
+            self._results.recall(cacheable)
 
         computed = self._compute(list(readings.values()))
 
@@ -77,8 +77,8 @@ class Scheduler:
                 arrays[index] = reading.result()
             else:
                 errors[index] = reading.error or NOT_FINITE
-        for reading in self._cacheable(readings[index] for index in readings if index not in errors):
-            self._results.keep(reading)
+        for cacheable in self._cacheable(readings[index] for index in readings if index not in errors):
+            self._results.keep(cacheable)
         return EngineResult(arrays, computed, errors)
 
     def sleep(self) -> None:

@@ -199,7 +199,7 @@ def _asked_ids(given: Any, tokens: int, vocab_size: int) -> NDArray[np.int32] | 
         return None
     wanted = f"`asked_ids` should be {tokens:,} lists of token ids, one for each response token and all equally long"
     try:
-        rows = parse_collection(given) if isinstance(given, str) else given
+        rows: Any = parse_collection(given) if isinstance(given, str) else given
         ids = np.stack([np.asarray(row) for row in rows])
     except (TypeError, ValueError):
         raise EncodingError(wanted) from None

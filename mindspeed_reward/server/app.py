@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -26,12 +26,14 @@ from mindspeed_reward.server.admission import (
     parse_body,
     unavailable,
 )
-from mindspeed_reward.server.classify import TokenCounter
+from mindspeed_reward.server.classify import answer_inputs, read_inputs
+from mindspeed_reward.server.conversations import ConversationReader
 from mindspeed_reward.server.metrics import Metrics
 from mindspeed_reward.server.protocols import PROTOCOLS, Body
 from mindspeed_reward.server.reply_sizes import least_values, values_in
 from mindspeed_reward.server.teachers.directory import TEACHER_ROUTES, TeacherCall, Teachers
 from mindspeed_reward.sharing import Host, submitted
+from mindspeed_reward.types import Reward
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +59,7 @@ class Service:
 
     def open(self, host: Host, teacher_name: str | None = None) -> None:
         self._teachers = Teachers(host.runner, teacher_name)
+        self._conversations = ConversationReader(host.runner)
         self._digests = host.runner.digests
         self._host = host
 
@@ -65,6 +68,7 @@ class Service:
         app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused, HTTPException: _no_such_route})
         for route in PROTOCOLS:
             app.add_route(route, partial(self._post, route, self._score), ["POST"])
+        app.add_route("/classify", partial(self._post, "/classify", self._classify), ["POST"])
         app.add_route("/seed_session", self._seed_session, ["POST"])
         app.add_route("/metrics", self._show_metrics, ["GET"])
         # The second is for a client that can change only its URL, and must pick one of several teachers.
@@ -129,20 +133,34 @@ class Service:
             return body, protocol.read(body, host.config, self._backlog.max_rows)
 
         body, samples = await _run(read, inline=len(raw) <= _INLINE_BYTES)
-        # The arrays are made even for a route that does not give them.
-        self._backlog.check_reply(least_values(samples, host.config), is_binary or not gives_arrays)
-        self._backlog.add_rows(len(samples), claim)
-        rewards = await _unless_client_leaves(request, submitted(lambda: host.submit(samples), self._intake))
-        self._metrics.add_rewards(rewards)
+        rewards = await self._rewards(request, samples, claim, as_json=gives_arrays and not is_binary)
         values = values_in(rewards) if gives_arrays else 0
         self._backlog.check_reply(values, is_binary)
         if is_binary and values:
             return Response(await asyncio.to_thread(pack_results, rewards), media_type=MEDIA_TYPE)
-        given: list[Any] = [body, rewards, host.config]
         inline = len(rewards) <= _INLINE_ROWS and len(raw) <= _INLINE_BYTES and not values
-        if protocol.counts_tokens:
-            given.append(await _run(lambda: self._counter.count(samples), inline=not self._counter.has_model))
-        return await _run(lambda: _json(protocol.answer(*given)), inline=inline)
+        return await _run(lambda: _json(protocol.answer(body, rewards, host.config)), inline=inline)
+
+    async def _classify(self, route: str, request: Request, raw: bytearray, claim: Claim) -> Response:
+        config, reader = self._ready_host().config, self._conversations
+
+        def read() -> tuple[Body, list[Sample]]:
+            body = parse_body(raw)
+            return body, read_inputs(body, reader, self._backlog.max_rows)
+
+        inline = len(raw) <= _INLINE_BYTES and not reader.has_model
+        body, samples = await _run(read, inline=inline)
+        rewards = await self._rewards(request, samples, claim, as_json=False)
+        return await _run(lambda: _json(answer_inputs(body, rewards, config, reader.count_tokens(samples))), inline=inline)
+
+    async def _rewards(self, request: Request, samples: list[Sample], claim: Claim, *, as_json: bool) -> list[Reward]:
+        """`as_json` says that the rows' arrays will be written as JSON. They are made even if they are not sent."""
+        host = self._ready_host()
+        self._backlog.check_reply(least_values(samples, host.config), is_binary=not as_json)
+        self._backlog.add_rows(len(samples), claim)
+        rewards = await _unless_client_leaves(request, submitted(lambda: host.submit(samples), self._intake))
+        self._metrics.add_rewards(rewards)
+        return rewards
 
     async def _teach(self, route: str, request: Request, raw: bytearray, claim: Claim) -> Response:
         def read() -> TeacherCall:
@@ -155,10 +173,6 @@ class Service:
         self._backlog.add_rows(len(call.sequences), claim)
         scores = await _unless_client_leaves(request, submitted(call.start, self._intake))
         return StreamingResponse(call.reply(scores), media_type="application/json")
-
-    @cached_property
-    def _counter(self) -> TokenCounter:
-        return TokenCounter(self._ready_host().runner)
 
     def close(self) -> None:
         self._intake.shutdown(wait=False, cancel_futures=True)
@@ -212,6 +226,6 @@ async def _refused(request: Request, refusal: Refusal) -> Response:
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    posts = (f"POST {route}" for route in (*PROTOCOLS, *TEACHER_ROUTES))
+    posts = (f"POST {route}" for route in (*PROTOCOLS, "/classify", *TEACHER_ROUTES))
     routes = ", ".join([*posts, "GET /v1/models", "GET /health", "GET /metrics"])
     return _json({"error": f"{error.detail}. The routes are {routes}."}, error.status_code, error.headers)

@@ -1,7 +1,6 @@
 """`POST /classify`, as vLLM's and SGLang's clients call it."""
 
 import math
-import threading
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -11,45 +10,52 @@ from typing import Any
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.pipeline.numbers import require_number
-from mindspeed_reward.pipeline.runner import Runner
 from mindspeed_reward.rows.forms import samples_from_row
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.server.admission import check_row_count
+from mindspeed_reward.server.conversations import ConversationReader
 from mindspeed_reward.types import Reward
 
 Body = Mapping[str, Any]
 
 _SGLANG_KEYS = ("text", "input_ids")
 _KEYS = ("input", "messages", *_SGLANG_KEYS)
+_TEMPLATE_KEYS = ("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 
 
-def read_inputs(body: Body, config: PipelineConfig, max_rows: int) -> list[Sample]:
+def read_inputs(body: Body, reader: ConversationReader, max_rows: int) -> list[Sample]:
     given = [key for key in _KEYS if body.get(key) is not None]
     if len(given) != 1:
         raise InputError("The body needs exactly one of `input`, `messages`, `text` and `input_ids`.")
-    if given == ["messages"]:
-        for key in ("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"):
-            if body.get(key):
-                raise InputError(f"`{key}` is not supported: the server's config decides how messages are written.")
-        row = {"messages": body["messages"], "tools": body.get("tools")}
-        samples = samples_from_row(row, 0, place="the body", folder=None)
+    (key,) = given
+    if key == "messages":
+        samples = _from_messages(body)
     else:
-        inputs = body[given[0]] if _is_batch(body[given[0]]) else [body[given[0]]]
+        inputs = body[key] if _is_batch(body[key]) else [body[key]]
         check_row_count(len(inputs), max_rows)
-        samples = [_sample(value, position, given[0]) for position, value in enumerate(inputs)]
+        samples = [reader.read(_checked(value, key), position) for position, value in enumerate(inputs)]
+    if (count := body.get("truncate_prompt_tokens")) is not None:
+        side = body.get("truncation_side")
+        if type(count) is not int or (count < 1 and count != -1) or side not in (None, "left", "right"):
+            raise InputError("`truncate_prompt_tokens` must be -1 or above 0, and `truncation_side` left or right.")
+        samples = reader.truncated(samples, count, side)
     return [replace(sample, group_key=str(at), group_is_whole=False) for at, sample in enumerate(samples)]
+
+
+def _from_messages(body: Body) -> list[Sample]:
+    for key in _TEMPLATE_KEYS:
+        if body.get(key):
+            raise InputError(f"`{key}` is not supported: the server's config decides how messages are written.")
+    return samples_from_row({"messages": body["messages"], "tools": body.get("tools")}, 0, place="the body", folder=None)
 
 
 def _is_batch(value: Any) -> bool:
     return isinstance(value, list) and not (value and type(value[0]) is int)
 
 
-def _sample(value: Any, position: int, key: str) -> Sample:
-    # Nothing says where the prompt ends, so rules see the whole text.
-    if isinstance(value, str):
-        return replace(samples_from_row({"prompt": "", "response": value}, position)[0], templated=value)
-    if isinstance(value, list) and value and all(type(token) is int for token in value):
-        return Sample(position, prompt_ids=[], response_ids=value)
+def _checked(value: Any, key: str) -> str | list[int]:
+    if isinstance(value, str) or (isinstance(value, list) and value and all(type(token) is int for token in value)):
+        return value
     raise InputError(
         f"`{key}` must be a conversation under its chat template, as text or token ids, or a list of such texts."
     )
@@ -57,12 +63,13 @@ def _sample(value: Any, position: int, key: str) -> Sample:
 
 def answer_inputs(body: Body, rewards: Sequence[Reward], config: PipelineConfig, tokens: Sequence[int]) -> Any:
     numbers = [require_number(reward, config.on_skip) for reward in rewards]
-    if body.get("use_activation") is True:
+    sglangs_key = next((key for key in _SGLANG_KEYS if body.get(key) is not None), None)
+    if _wants_activation(body, default=sglangs_key is None):
         numbers = [(1 + math.tanh(number / 2)) / 2 for number in numbers]  # the sigmoid, with no overflow
-    if key := next((key for key in _SGLANG_KEYS if body.get(key) is not None), None):
+    if sglangs_key:
         pairs = zip(numbers, tokens, strict=True)
         answers = [{"embedding": [number], "meta_info": {"prompt_tokens": count}} for number, count in pairs]
-        return answers if _is_batch(body[key]) else answers[0]
+        return answers if _is_batch(body[sglangs_key]) else answers[0]
     return {
         "id": f"classify-{uuid.uuid4().hex}",
         "object": "list",
@@ -73,22 +80,11 @@ def answer_inputs(body: Body, rewards: Sequence[Reward], config: PipelineConfig,
     }
 
 
-class TokenCounter:
-    """Counts as the config's first model reads. It has an encoder of its own, as the model's is for one thread."""
-
-    def __init__(self, runner: Runner) -> None:
-        makers = (getattr(scorer.scorer, "new_encoder", None) for scorer in runner.scorers)
-        self._make_encoder = next(filter(None, makers), None)
-        self._encoder: Any = None
-        self._lock = threading.Lock()
-
-    @property
-    def has_model(self) -> bool:
-        return self._make_encoder is not None
-
-    def count(self, samples: Sequence[Sample]) -> list[int]:
-        if self._make_encoder is None:
-            return [len(sample.response_ids or ()) for sample in samples]
-        with self._lock:
-            self._encoder = self._encoder or self._make_encoder()
-            return [len(getattr(row, "tokens", ())) for row in self._encoder.encode(samples)]
+def _wants_activation(body: Body, default: bool) -> bool:
+    """vLLM applies it unless told not to, and SGLang never does. vLLM's older clients use the last two names."""
+    for key in ("use_activation", "activation", "softmax"):
+        if (wanted := body.get(key)) is not None:
+            if not isinstance(wanted, bool):
+                raise InputError(f"`{key}` must be true or false.")
+            return wanted
+    return default

@@ -10,17 +10,16 @@ from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.rows.forms import samples_from_row
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.server.admission import check_row_count
-from mindspeed_reward.server.classify import answer_inputs, read_inputs
 from mindspeed_reward.types import Reward
 
 Body = Mapping[str, Any]
 
 
 class Protocol(NamedTuple):
+    """How a route reads its body, given the most rows that it may have, and how it answers."""
+
     read: Callable[[Body, PipelineConfig, int], list[Sample]]
-    # Takes the body, the rewards and the config; and, with `counts_tokens`, each row's number of tokens.
-    answer: Callable[..., Any]
-    counts_tokens: bool = False
+    answer: Callable[[Body, Sequence[Reward], PipelineConfig], Any]
 
 
 def _read_rows(body: Body, config: PipelineConfig, max_rows: int) -> list[Sample]:
@@ -58,6 +57,5 @@ def _answer_episode(body: Body, rewards: Sequence[Reward], config: PipelineConfi
 PROTOCOLS = {
     "/v1/score": Protocol(_read_rows, _answer_rows),
     "/get_reward": Protocol(_read_queries, _answer_queries),
-    "/classify": Protocol(read_inputs, answer_inputs, counts_tokens=True),
     "/verify": Protocol(_read_episode, _answer_episode),
 }

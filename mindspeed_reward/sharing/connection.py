@@ -85,8 +85,8 @@ def connect(
     connection = Connection(config, source, callers, open_link, is_helper=trainers_devices is not None)
     if callers is Callers.RANKS and _loads_slowly(config):
         # A model waits for the first call, as only then has the trainer chosen this rank's device.
-        for model in _models(config):
-            model.files()  # raises if it is not there
+        for settings in config.scorers.values():
+            settings.files()  # raises if a model is not there
     else:
         connection.link()
     return connection

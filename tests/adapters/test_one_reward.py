@@ -18,13 +18,17 @@ from tests.adapters import senders
 from tests.adapters.senders import PROMPT, STORIES, case_of
 from tests.chat_templates import FAMILIES, ids_of, policy_tokenizer, rendered
 from tests.tiny_models import reference_scores, save_tiny_model
+from tests.workers.in_process import WORKERS, scored_dock
 
 SENDERS = {name.removeprefix("by_"): send for name, send in vars(senders).items() if name.startswith("by_")}
 # The reward model has this family's template, whichever the policy has.
 MODELS_FAMILY = "qwen3"
+# These senders bring the prompt's tokens or text, and no list of tools.
+WITHOUT_TOOLS = {"openrlhf", "slime", "roll", "score_route_as_tokens", "get_reward", "classify_text", "classify_ids"}
+# These templates write tools in a notation of their own, or not at all, so a prompt does not give the schemas back.
+HIDES_TOOLS = {"gpt_oss", "gemma4", "deepseek"}
 # /classify has no gold answer, so every sender gets it from here.
 RULES = """
-from dataclasses import replace
 from mindspeed_reward import Score, Scorer
 
 class Seen(Scorer):
@@ -42,7 +46,7 @@ class Seen(Scorer):
 
 
 class Watched(Host):
-    """A host that keeps the last reward, and that its callers cannot close."""
+    """A host that keeps the last reward."""
 
     last = None
 
@@ -75,10 +79,10 @@ def place(request, model, tmp_path_factory):
         wanted = dict(zip(STORIES, pipeline.score(case_of(request.param, story).row for story in STORIES), strict=True))
     with (
         closing(Watched(Runner(load_config(path)))) as host,
-        closing(Service(Backlog(1, 100), None)) as service,
+        closing(Service(Backlog(1, 100, 1), None)) as service,
         TestClient(service.app()) as client,
     ):
-        service.stream = host
+        service.open(host)
 
         def post(route, body):
             answer = client.post(route, json=body)
@@ -112,5 +116,26 @@ def test_every_sender_gets_the_reward_of_score(place, monkeypatch, sender):
         number = SENDERS[sender](case, place)
         reward = place.host.last
         assert number == pytest.approx(reward.reward, abs=1e-6)
-        assert reward.scores == pytest.approx(wanted.scores, abs=1e-4), story
-        assert reward.extras["right"] == wanted.extras["right"] | {"finish_reason": case.finish_reason}, story
+        assert_same_scores(reward.scores, wanted, case, has_tools=sender not in WITHOUT_TOOLS)
+        seen = reward.extras["right"]
+        assert (seen["roles"], seen["calls"]) == (wanted.extras["right"]["roles"], wanted.extras["right"]["calls"])
+        assert seen["finish_reason"] == (None if sender.startswith("classify") else case.finish_reason), story
+
+
+@pytest.mark.parametrize("worker", WORKERS)
+def test_a_dock_gets_the_reward_of_score(place, worker):
+    cases = [case_of(place.family, story) for story in STORIES]
+    rollouts = [case.played[:3] for case in cases]
+    tokenizer, options = cases[0].tokenizer, {"rl": {"multi_turn_enable": True}}
+    dock = scored_dock(worker, place.path, tokenizer, rollouts, {"tool_call_num": [[0]] * len(cases)}, **options)
+    for row, (case, wanted) in enumerate(zip(cases, place.wanted.values(), strict=True)):
+        scores = {name: dock.metrics[f"{name}_rewards/mean"][row] for name in wanted.scores}
+        assert_same_scores(scores, wanted, case, has_tools=False)
+        assert dock.rewards()[row] == pytest.approx(sum(scores.values()), abs=1e-5)
+
+
+def assert_same_scores(scores, wanted, case, has_tools):
+    compared = dict(wanted.scores)
+    if case.tools and not has_tools and case.family in HIDES_TOOLS:
+        del compared["helpful"]
+    assert {name: scores[name] for name in compared} == pytest.approx(compared, abs=1e-4), case.turns

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.serving import score_each
 from mindspeed_reward import Pipeline
+from tests.chat_templates import rendered, tokenizer_for
 from tests.scorers.scoring import eventually
 from tests.server.conftest import metric, served
 
@@ -89,11 +90,20 @@ def test_the_rows_of_a_client_that_has_left_are_dropped(running, tmp_path):
     assert metric(client, "rows_total") == scored + 1
 
 
-def test_classify_gives_the_raw_reward_unless_asked(client):
+def test_classify_applies_the_sigmoid_where_vllm_does(client):
     raw = client.post("/classify", json={"model": "any", "input": ["a", "abc"], "use_activation": False}).json()
     assert [entry["probs"] for entry in raw["data"]] == [[2], [6]]
-    squashed = client.post("/classify", json={"input": "a", "use_activation": True}).json()
-    assert squashed["data"][-1]["probs"][-1] == pytest.approx(1 / (1 + math.exp(-2)))
+    for asked in ({}, {"use_activation": True}, {"use_activation": None}):
+        squashed = client.post("/classify", json={"input": "a"} | asked).json()
+        assert squashed["data"][-1]["probs"][-1] == pytest.approx(1 / (1 + math.exp(-2)))
+    assert client.post("/classify", json={"text": "a"}).json()["embedding"] == [2]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "llama3", "gemma3", "phi3", "deepseekv3"])
+def test_classify_shows_rules_the_response_alone(client, family):
+    chat = [{"role": "user", "content": "Put it in \\boxed{x}."}, {"role": "assistant", "content": "No idea"}]
+    answer = client.post("/classify", json={"text": rendered(tokenizer_for(family), chat)})
+    assert answer.json()["embedding"] == [2 * len("No idea")]
 
 
 @pytest.mark.parametrize(
@@ -114,6 +124,9 @@ def test_classify_gives_the_raw_reward_unless_asked(client):
         ("/get_reward", b'{"query": ["a"], "prompts": []}', 400, "one for each query"),
         ("/get_reward", b'{"query": ["a"], "prompts": ["other"]}', 400, "followed by the response"),
         ("/classify", b'{"input": [1.5, 2]}', 400, "as text"),
+        ("/classify", b'{"input": "<|asker|>Why?<|teller|>So."}', 400, "where its prompt ends"),
+        ("/classify", b'{"input": [5, 6]}', 400, "where its prompt ends"),
+        ("/classify", b'{"input": "a", "truncate_prompt_tokens": 5}', 400, "exactly one"),
         ("/score", b"{}", 404, "POST /v1/score"),
     ],
     ids=lambda value: str(value)[:24],

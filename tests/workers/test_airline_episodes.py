@@ -80,4 +80,4 @@ def test_episodes_on_a_dock_get_the_rewards_that_score_gives(
     print(f"{len(rows)} episodes: largest difference {difference:.1e}, spread {np.std(expected):.2f}, {counts}")
     assert difference < 1e-4 < np.std(expected)
     # The system prompt and the tools, over 2,000 tokens, are computed once.
-    assert counts["counts/model/tokens_computed"] < counts["counts/model/tokens"] - 2000 * (len(rows) - 1)
+    assert counts["counts/model/tokens_computed"] < counts["counts/model/tokens_given"] - 2000 * (len(rows) - 1)

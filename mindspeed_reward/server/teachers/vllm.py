@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import ClassVar, Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -35,7 +35,7 @@ _IdOrGap = Annotated[int, Field(ge=-1, lt=2**31)]
 
 
 class _Sampling(Fields):
-    refused = _CHANGE_SAMPLING
+    refused: ClassVar[tuple[str, ...]] = _CHANGE_SAMPLING
 
     prompt_logprobs: TopK | None = None
     max_tokens: int = 16  # vLLM's default

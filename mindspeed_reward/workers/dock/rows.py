@@ -199,11 +199,12 @@ class RowReader:
 
 def as_conversation(sample: Sample, policy: Policy | None, column_names: Mapping[str, str]) -> Sample:
     """A dock's sample as a reward config reads it: in turns, and with the config's `columns` applied."""
-    assert sample.rollout is not None
+    rollout = sample.rollout
+    assert rollout is not None
     columns = {**sample.columns, "finish_reason": sample.finish_reason} if sample.finish_reason else sample.columns
     sample = replace(sample, columns=Columns(rename_columns(columns, column_names)))
     if policy is None:  # the ids are taken to be the reward model's own
-        return replace(sample, prompt_ids=sample.rollout.prompt_ids, response_ids=sample.rollout.response_ids)
+        return replace(sample, prompt_ids=rollout.prompt_ids, response_ids=rollout.response_ids)
     try:
         return policy.read(sample)
     except InputError as error:
