@@ -50,7 +50,7 @@ class PromptRewardManager(NaiveRewardManager):
 
 @contextmanager
 def _later_pools_held(config: Any) -> Iterator[None]:
-    """Keep a reward model off the devices of verl's teachers and rollout servers, which would wait for them for ever."""
+    """Keep a reward model off the devices of verl's teachers and rollout servers, which would wait for ever."""
     nodes = [
         {get_resource_name(): pool["n_gpus_per_node"]}
         for pool in (setting(config, path) for path in _LATER_POOLS)

@@ -52,7 +52,7 @@ class TeacherOfSequences:
         self._temperature = teacher.settings.temperature
 
     async def score(self, tokens: Sequence[int], top_k: int) -> tuple[NDArray[Any], NDArray[Any]]:
-        """Ids and their log-probabilities, [tokens, top_k]. With a `top_k` of 0 they are those of the tokens themselves.
+        """Ids and their log-probabilities, [tokens, top_k]. With a `top_k` of 0, those of the tokens themselves.
 
         Row t is about token t + 1. The last row is about none, and verl expects zeros there.
         """

@@ -151,7 +151,9 @@ class Service:
         inline = len(raw) <= _INLINE_BYTES and not reader.has_model
         body, samples = await _run(read, inline=inline)
         rewards = await self._rewards(request, samples, claim, as_json=False)
-        return await _run(lambda: _json(answer_inputs(body, rewards, config, reader.count_tokens(samples))), inline=inline)
+        return await _run(
+            lambda: _json(answer_inputs(body, rewards, config, reader.count_tokens(samples))), inline=inline
+        )
 
     async def _rewards(self, request: Request, samples: list[Sample], claim: Claim, *, as_json: bool) -> list[Reward]:
         """`as_json` says that the rows' arrays will be written as JSON. They are made even if they are not sent."""

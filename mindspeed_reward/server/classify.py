@@ -46,7 +46,9 @@ def _from_messages(body: Body) -> list[Sample]:
     for key in _TEMPLATE_KEYS:
         if body.get(key):
             raise InputError(f"`{key}` is not supported: the server's config decides how messages are written.")
-    return samples_from_row({"messages": body["messages"], "tools": body.get("tools")}, 0, place="the body", folder=None)
+    return samples_from_row(
+        {"messages": body["messages"], "tools": body.get("tools")}, 0, place="the body", folder=None
+    )
 
 
 def _is_batch(value: Any) -> bool:
