@@ -1,39 +1,19 @@
 import os
-import tempfile
 from unittest import mock
 
 import pytest
 import ray
-from ray._private.node import Node
-from ray._private.parameter import RayParams
 
 from mindspeed_reward import RewardWorkerBase, TransferDock
-from mindspeed_reward.runtime.ray_connection import private_node_environment, ray_connection
 from tests.tiny_models import save_tiny_model
+from tests.workers.nodes import two_nodes
 from tests.workers.trainer import GROUPS, SAMPLES, megatron_config, rl_config
 
 
 @pytest.fixture(scope="package")
 def cluster():
-    """Two Ray nodes on this machine, each declaring NPUs that it does not have."""
-    with ray_connection(num_cpus=1, resources={"NPU": 4, "node0": 100}), tempfile.TemporaryDirectory() as home:
-        head = ray._private.worker._global_node
-        options = RayParams(
-            gcs_address=head.gcs_address,
-            node_ip_address=head.node_ip_address,
-            num_cpus=1,
-            resources={"NPU": 4, "node1": 100},
-            object_store_memory=100 * 2**20,
-            min_worker_port=0,
-            max_worker_port=0,
-            include_log_monitor=False,
-        )
-        with private_node_environment(home):
-            node = Node(options, head=False, shutdown_at_exit=False)
-        try:
-            yield
-        finally:
-            node.kill_all_processes(check_alive=False, allow_graceful=True, wait=True)
+    with two_nodes():
+        yield
 
 
 @pytest.fixture(scope="package")
