@@ -6,6 +6,7 @@ Its scripts, configs, validation, preprocessor, data loader, actor groups, train
 import ast
 import shutil
 from pathlib import Path
+from unittest.mock import MagicMock
 
 # These need an NPU, or serve only code that the check never reaches. Each import of them gets a mock.
 _MOCKED = (
@@ -21,6 +22,13 @@ _STAND_INS = {
     "vit_worker": "VitWorker",
 }
 _ADDRESS_LOOKUP = "get_current_node_ip"
+
+
+class AbsentModule(MagicMock):
+    """A mock that can be pickled, as Ray sends a remote function with the globals that it names."""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return AbsentModule, ()
 
 
 def copy_for_cpu(checkout: Path, copy: Path) -> None:
@@ -61,5 +69,5 @@ def _is_mocked(module: str) -> bool:
 def _mocks(node: ast.Import | ast.ImportFrom) -> list[ast.stmt]:
     """Only their names are bound. A mock in `sys.modules` would make our workers believe in an NPU."""
     names = [alias.asname or alias.name.partition(".")[0] for alias in node.names]
-    lines = ["from unittest import mock as _mock", *(f"{name} = _mock.MagicMock()" for name in names)]
+    lines = [f"from {__name__} import AbsentModule", *(f"{name} = AbsentModule()" for name in names)]
     return ast.parse("\n".join(lines)).body
