@@ -7,14 +7,14 @@ from mindspeed_reward.pipeline.conditions import refuse_scorers_name
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.rows.columns import fold_name
 from mindspeed_reward.workers.dock.rows import data_columns
-from mindspeed_reward.workers.dock.teachers import teacher_columns
+from mindspeed_reward.workers.dock.teachers import REFERENCE_COLUMN, teacher_columns
 
 CONFIG_VARIABLE = "MINDSPEED_REWARD_CONFIG"
 
 
 def check_config_for_dock(config: PipelineConfig, megatron_config: Any, rl_config: Any) -> None:
     """A dock's columns are known at the start, and so is a `when` that could never hold."""
-    teacher_columns(config)
+    _check_one_reference(config, megatron_config, rl_config)
     given = data_columns(megatron_config, rl_config)
     if getattr(rl_config, "is_multimodal", False):
         given.append("labels")
@@ -30,6 +30,17 @@ def check_config_for_dock(config: PipelineConfig, megatron_config: Any, rl_confi
                 f"scorers.{name}.when: the dock's rows have no column {absent[0]!r}, so this scorer would apply to "
                 "none. Add it to dataset_additional_keys, both when you preprocess the data and in the job's config."
             )
+
+
+def _check_one_reference(config: PipelineConfig, megatron_config: Any, rl_config: Any) -> None:
+    """MindSpeed-RL's reference model writes its column too, unless the launcher has stood it down."""
+    teachers = teacher_columns(config).get(REFERENCE_COLUMN)
+    has_reference = hasattr(rl_config, "use_integrated_worker") and getattr(megatron_config, "stage", "") != "ray_dapo"
+    if teachers and has_reference and not getattr(rl_config, "teacher_is_reference", False):
+        raise ConfigError(
+            f"scorers.{teachers[0]}.dock_column: the reference model would overwrite {REFERENCE_COLUMN}. Run the job "
+            "with `mindspeed-reward launch`, which puts the teacher in its place, or name another column."
+        )
 
 
 def takes_whole_groups(config: PipelineConfig, megatron_config: Any, rl_config: Any, share: int) -> bool:

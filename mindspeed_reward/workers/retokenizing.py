@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 class KeepTokens:
     """Gives a model the policy's tokens in place of the conversation that was read from them.
 
-    With `as_trained`, the model still gets what its template would have written: a cut-off turn is given its ending,
-    and an episode stays a conversation, as a trainer joins turns in its own way.
+    With `as_trained`, the model still gets what its template would have written: a cut-off turn is given its ending.
+    An episode stays a conversation, as a trainer joins turns in its own way, and so does an unfinished thought.
     """
 
     def __init__(self, policy: Policy, as_trained: bool) -> None:
@@ -39,7 +39,8 @@ class KeepTokens:
         prompt = self._prompt_text(tuple(rollout.prompt_ids))
         if not self._policy.is_templated(prompt):
             return with_tokens
-        if rollout.policy_tokens < len(rollout.response_ids):
+        is_episode = rollout.policy_tokens < len(rollout.response_ids)
+        if is_episode or ((answer := sample.final_answer) is not None and answer.cut_off):
             return sample
         return replace(with_tokens, prompt=prompt, templated=prompt + self._text(rollout.response_ids))
 

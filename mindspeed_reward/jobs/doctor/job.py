@@ -19,7 +19,7 @@ from mindspeed_reward.jobs.doctor.versions import (
 if TYPE_CHECKING:
     from mindspeed_reward.engine.devices.base import Device
 
-_LIBRARIES = ("mindspeed-reward", "torch", "megatron-core", "transformers", "ray", "numpy", "math-verify")
+_LIBRARIES = ("mindspeed-reward", "torch", "megatron-core", "transformers", "ray", "numpy")
 # Shown where they are installed.
 _TRAINERS_LIBRARIES = ("verl", "vllm", "vllm-ascend", "triton-ascend")
 _EXTRAS = {

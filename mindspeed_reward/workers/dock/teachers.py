@@ -8,10 +8,11 @@ from mindspeed_reward.errors import ConfigError, RowError
 from mindspeed_reward.pipeline.config import PipelineConfig
 from mindspeed_reward.types import Reward
 
-# A teacher that wrote one of these would overwrite the rollout, or the reward.
+REFERENCE_COLUMN = "ref_log_prob"
+# A teacher that wrote one of these would overwrite the rollout, the reward, or the trainer's own work.
 _RESERVED = (
     *("prompts", "prompt_length", "responses", "response_length", "response_mask", "input_ids", "labels"),
-    *("rm_scores", "metric_for_dapo"),
+    *("rm_scores", "metric_for_dapo", "old_log_prob", "values", "advantages", "returns"),
 )
 
 

@@ -15,6 +15,7 @@ import ray
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import load_config
 from mindspeed_reward.workers.dock.step import METRIC_SUFFIX
+from mindspeed_reward.workers.dock.teachers import REFERENCE_COLUMN, teacher_columns
 from mindspeed_reward.workers.job_checks import CONFIG_VARIABLE
 from mindspeed_reward.workers.launcher.failures import FailureWatch, WatchedClass, await_job
 from mindspeed_reward.workers.launcher.versions import check_version, job_folder
@@ -84,8 +85,11 @@ def _train(job: Job, settings: Any, watch: Any) -> None:
     rule_workers = WatchedClass(RuleReward, watch, {"generate_config": configs["generate_config"]})
     names["RuleReward"] = rule_workers
     names["RewardWorker"] = WatchedClass(RewardWorker, watch, {} if job.their_network else _OUR_NETWORK)
-    if job.config and load_config(job.config).sleep_between_steps:
+    config = load_config(job.config) if job.config else None
+    if config and config.sleep_between_steps:
         _score_before_log_probs(rule_workers.actors)
+    if config and REFERENCE_COLUMN in teacher_columns(config):
+        _use_teacher_as_reference(rl_config)
     if not rl_config.use_integrated_worker:
         _supply_missing_configs(configs)
         # PPO reserves the policy's NPUs twice, and in this mode never uses the first lot.
@@ -113,9 +117,20 @@ def _choose_reward(job: Job, rl_config: Any) -> None:
     logger.warning("The reward is that of %s, in place of %s.%s", job.config, ", ".join(theirs), kept)
 
 
+def _actor_group() -> Any:
+    """Their class for the actors of one worker."""
+    return import_module("mindspeed_rl.workers.scheduler.launcher").RayActorGroup
+
+
+def _use_teacher_as_reference(rl_config: Any) -> None:
+    """The job's KL term then pulls the policy towards the teacher."""
+    rl_config.teacher_is_reference = True
+    _actor_group().compute_ref_log_prob = lambda *_, **__: None
+
+
 def _score_before_log_probs(rule_workers: list[Any]) -> None:
     """Unfiltered DAPO brings the policy's weights back for its log-probabilities before it waits for the rewards."""
-    group = import_module("mindspeed_rl.workers.scheduler.launcher").RayActorGroup
+    group = _actor_group()
     compute = group.compute_log_prob
 
     @wraps(compute)
@@ -129,7 +144,7 @@ def _score_before_log_probs(rule_workers: list[Any]) -> None:
 
 def _supply_missing_configs(configs: Mapping[str, Any]) -> None:
     """Outside the integrated mode, their scripts start the policy and the reference without these."""
-    group = import_module("mindspeed_rl.workers.scheduler.launcher").RayActorGroup
+    group = _actor_group()
     start = group.__init__
     defaults = {
         "generate_config": configs["generate_config"],
