@@ -91,10 +91,11 @@ def _sandbox() -> Finding:
     from mindspeed_reward.runtime.sandbox.local import open_local_sandbox
 
     try:
-        open_local_sandbox("bubblewrap").close()
+        sandbox = open_local_sandbox("auto")
     except ConfigError as error:
-        return Finding("Sandbox", "bubblewrap", f"{error} Only the code scorer needs it.", "note")
-    return Finding("Sandbox", "bubblewrap", "ran a trial program")
+        return Finding("Sandbox", "isolation", f"{error} Only the scorers that run programs need it.", "note")
+    sandbox.close()
+    return Finding("Sandbox", sandbox.kind, "ran a trial program")
 
 
 def _devices(kind: str) -> Iterator[Finding]:

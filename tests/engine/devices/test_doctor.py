@@ -22,7 +22,7 @@ def test_a_sound_machine():
     assert status == 0 and not starting(lines, "FAIL")
     for start in ("ok torch 2.", "ok serve fastapi", "ok in use cpu", "ok attention, float32", "ok SwiGLU, bfloat16"):
         assert starting(lines, start), lines
-    assert any("bubblewrap" in line for line in lines)
+    assert any("ran a trial program" in line for line in lines)
 
 
 def test_an_npu_with_a_wrong_kernel_and_no_mindspeed(monkeypatch):
