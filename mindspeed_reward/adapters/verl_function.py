@@ -3,12 +3,10 @@
 The rollout's tokens are read from the manager where they can be reached. Text is scored only where it has lost nothing.
 """
 
-import logging
 import re
 import sys
 from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -24,8 +22,6 @@ from mindspeed_reward.sample import Sample
 from mindspeed_reward.sharing import Connection
 from mindspeed_reward.thinking import THINKING_MARKERS
 from mindspeed_reward.types import Reward
-
-logger = logging.getLogger(__name__)
 
 _PROMPT_KEYS = ("raw_prompt", "prompt", "question", "instruction", "problem", "query")
 _USE_TOKENS = f"Set reward.custom_reward_function.name=acompute_score, or {OUR_MANAGER}"
@@ -52,6 +48,10 @@ class VerlCall:
         if self._manager is not None:
             self._row = callers_value(lambda value: value.non_tensor_batch and value.batch["responses"].ndim == 1)
 
+    @property
+    def _is_under_verl(self) -> bool:
+        return self._manager is not None or "verl" in sys.modules
+
     def submit(self, connection: Connection) -> Future[list[Reward]]:
         return connection.submit([self._sample(connection.config)])
 
@@ -67,7 +67,7 @@ class VerlCall:
         return rows.sample(self._row.batch, fields, config.columns)
 
     def _from_text(self, policy: TrainersPolicy | None, config: PipelineConfig) -> Sample:
-        if self._manager is not None or "verl" in sys.modules:
+        if self._is_under_verl:
             self._check_text_is_whole(policy)
         prompt, turns = self._prompt(config), self._turns()
 
@@ -112,18 +112,14 @@ class VerlCall:
             if self._extra_info.get(key) is not None:
                 return self._extra_info[key]
         for name, scorer in config.scorer_classes().items():
-            if scorer.needs_prompt:
+            # A program that calls us itself knows that it gave no prompt. A user's scorer under verl would not.
+            is_users = config.scorers[name].type == "python" or ":" in config.scorers[name].type
+            if scorer.needs_prompt or (is_users and self._is_under_verl):
                 raise InputError(
                     f"Scorer {name!r} needs the prompt, and verl's extra_info has no `prompt` or `question`. "
                     f"{_USE_TOKENS}"
                 )
-        _warn_of_no_prompt()
         return ""
-
-
-@cache
-def _warn_of_no_prompt() -> None:
-    logger.warning("Scorers see an empty prompt, as verl's extra_info has no `prompt` or `question`. %s", _USE_TOKENS)
 
 
 def _is_own(turn: Message) -> bool:

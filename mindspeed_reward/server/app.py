@@ -28,7 +28,7 @@ from mindspeed_reward.server.admission import (
 )
 from mindspeed_reward.server.classify import answer_inputs, read_inputs
 from mindspeed_reward.server.conversations import ConversationReader
-from mindspeed_reward.server.metrics import Metrics
+from mindspeed_reward.server.metrics import ServerMetrics
 from mindspeed_reward.server.protocols import PROTOCOLS, Body
 from mindspeed_reward.server.reply_sizes import least_values, values_in
 from mindspeed_reward.server.teachers.directory import TEACHER_ROUTES, TeacherCall, Teachers
@@ -53,7 +53,7 @@ class Service:
         self._backlog = backlog
         self._token = token
         self._host: Host | None = None
-        self._metrics = Metrics(lambda: backlog.rows)
+        self._metrics = ServerMetrics(lambda: backlog.rows)
         # Submitting can block. One thread keeps the requests in their order of arrival.
         self._intake = ThreadPoolExecutor(1, "reward-intake")
 

@@ -9,7 +9,7 @@ from mindspeed_reward.types import Reward
 _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
-class Metrics:
+class ServerMetrics:
     def __init__(self, queued: Callable[[], float]) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)

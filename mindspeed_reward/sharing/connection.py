@@ -68,7 +68,7 @@ def connect(
     source = os.path.abspath(os.path.expanduser(source)) if isinstance(source, str | os.PathLike) else config
     open_host = partial(_open_host, source, make_adapters)
     ray = sys.modules.get("ray")
-    open_link: Callable[[], Link]
+    open_link: Callable[[], HostLink]
     if trainers_devices not in (None, visible_devices()) and _loads_slowly(config):
         open_link = partial(SocketLink, uuid.uuid4().hex, open_host, trainers_devices or {})
     elif callers is Callers.RANKS or not needs_sharing(config, callers):
@@ -92,7 +92,7 @@ def connect(
     return connection
 
 
-class Link(Protocol):
+class HostLink(Protocol):
     """A way to a `Host`, which may be the host itself."""
 
     is_lost: bool
@@ -110,7 +110,7 @@ class Connection:
         config: PipelineConfig,
         source: ConfigSource,
         callers: Callers,
-        open_link: Callable[[], Link],
+        open_link: Callable[[], HostLink],
         *,
         is_helper: bool,
     ) -> None:
@@ -121,7 +121,7 @@ class Connection:
         self._is_helper = is_helper
         self._name = uuid.uuid4().hex if callers is Callers.STEPS else None
         self._lock = threading.Lock()
-        self._link: Link | None = None
+        self._link: HostLink | None = None
 
     @classmethod
     def around(cls, runner: Runner) -> "Connection":
@@ -131,7 +131,7 @@ class Connection:
         connection.link()
         return connection
 
-    def link(self) -> Link:
+    def link(self) -> HostLink:
         with self._lock:
             if self._link is None or self._link.is_lost:
                 self._link = self._open_link()

@@ -26,7 +26,7 @@ class GroupPart:
 
 
 @dataclass
-class _Waiting:
+class _WaitingGroup:
     size: int
     deadline: float = 0.0
     calls: list[tuple[Sequence[Sample], Future[list[Reward]]]] = field(default_factory=list)
@@ -42,14 +42,14 @@ class Gathering:
     def __init__(self, start: Callable[[Sequence[Sample]], Future[list[Reward]]]) -> None:
         self._start = start
         self._lock = threading.Lock()
-        self._waiting: dict[str, _Waiting] = {}
+        self._waiting: dict[str, _WaitingGroup] = {}
         # What to tell a response that comes too late, which would otherwise wait for a group of its own.
         self._ended: OrderedDict[str, str] = OrderedDict()
 
     def add(self, samples: Sequence[Sample], part: GroupPart) -> Future[list[Reward]]:
         call: Future[list[Reward]] = Future()
         with self._lock:
-            group = self._waiting.setdefault(part.key, _Waiting(part.size))
+            group = self._waiting.setdefault(part.key, _WaitingGroup(part.size))
             group.calls.append((samples, call))
             group.deadline = time.monotonic() + part.timeout
             problem = self._ended.get(part.key) or (None if samples else "one of its responses could not be read")
@@ -84,7 +84,7 @@ class Gathering:
         if len(self._ended) > _REMEMBERED_GROUPS:
             self._ended.popitem(last=False)
 
-    def _score(self, key: str, group: _Waiting) -> None:
+    def _score(self, key: str, group: _WaitingGroup) -> None:
         # Not in order of arrival, which is chance.
         calls = sorted(group.calls, key=lambda call: call[0][0].index)
 
@@ -100,6 +100,6 @@ class Gathering:
         self._start(whole).add_done_callback(share_out)
 
 
-def _fail(group: _Waiting, error: BaseException) -> None:
+def _fail(group: _WaitingGroup, error: BaseException) -> None:
     for _, call in group.calls:
         settle(call, error)

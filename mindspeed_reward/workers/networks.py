@@ -26,7 +26,7 @@ from mindspeed_reward.model_folders import read_json
 from mindspeed_reward.scorers.neural.trial_inputs import FolderTrialInputs
 from mindspeed_reward.tokens.loading import load_tokenizer, model_tokenizer
 from mindspeed_reward.workers.placement import Placement
-from mindspeed_reward.workers.plan import Plan, checkpoint_path
+from mindspeed_reward.workers.plan import WorkerPlan, checkpoint_path
 
 _DEFAULT_ROTARY_BASE = 10_000
 
@@ -43,7 +43,7 @@ class World:
     load_tokenizer: Callable[[], Any]
 
 
-def join_own_world(plan: Plan, placement: Placement) -> World:
+def join_own_world(plan: WorkerPlan, placement: Placement) -> World:
     """Set up the process groups ourselves, for our own network."""
     settings = plan.network or EngineSettings()
     device = open_device(*placement.choose_device(settings.device))
@@ -88,7 +88,7 @@ def _checkpoint(folder: Path, megatron_config: Any, settings: EngineSettings) ->
     return checkpoint_for_megatron(folder, settings, shape_from_arguments(megatron_config) if has_shape else None)
 
 
-def _tokenizer(plan: Plan) -> Any:
+def _tokenizer(plan: WorkerPlan) -> Any:
     trusted = plan.network is not None and plan.network.trust_remote_code
     # The checkpoint's own comes first: the orchestrator's configs inherit the policy's path.
     tokenizer = model_tokenizer(plan.folder, trusted)
@@ -97,7 +97,7 @@ def _tokenizer(plan: Plan) -> Any:
 
 
 def join_orchestrators_world(
-    plan: Plan,
+    plan: WorkerPlan,
     placement: Placement,
     model_provider: Callable[..., Any],
     initialize_func: Callable[..., Any],

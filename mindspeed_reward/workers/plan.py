@@ -37,7 +37,7 @@ _NETWORK_KEYS = (
 
 
 @dataclass(frozen=True)
-class Plan:
+class WorkerPlan:
     """A RewardWorker's layout, checkpoint and reward config. Every rank makes the same one."""
 
     megatron_config: Any
@@ -129,7 +129,7 @@ def make_plan(
     reward_config: ConfigSource | None,
     retokenize: str | None,
     has_experts: Callable[[EngineSettings], bool],
-) -> Plan:
+) -> WorkerPlan:
     """Raises ConfigError for what cannot work, before any rank waits for another."""
     if retokenize not in (None, *_RETOKENIZE):
         raise ConfigError(f"retokenize is {retokenize!r}. Make it one of {', '.join(_RETOKENIZE)}.")
@@ -157,7 +157,7 @@ def make_plan(
         raise ConfigError(f"Scorers {', '.join(own)} share one network. Give them the same {', '.join(_NETWORK_KEYS)}.")
 
     config = config.model_copy(update={"scorers": {**config.scorers, **models, **own}})
-    plan = Plan(megatron_config, rl_config, generate_config, layout, config, reward_config is not None, own)
+    plan = WorkerPlan(megatron_config, rl_config, generate_config, layout, config, reward_config is not None, own)
     _check_job(plan)
     return plan
 
@@ -194,7 +194,7 @@ def _own_settings(
     return settings.model_copy(update=changes)
 
 
-def _check_job(plan: Plan) -> None:
+def _check_job(plan: WorkerPlan) -> None:
     has_categories = CATEGORY in data_columns(plan.megatron_config, plan.rl_config)
     if getattr(plan.rl_config, "rule_reward", False) and not has_categories:
         raise ConfigError(

@@ -19,7 +19,7 @@ from mindspeed_reward.workers.dock.step import DockStep
 from mindspeed_reward.workers.heartbeat import RankMonitor
 from mindspeed_reward.workers.networks import World, has_experts, join_orchestrators_world, join_own_world
 from mindspeed_reward.workers.placement import read_placement
-from mindspeed_reward.workers.plan import Plan, make_plan
+from mindspeed_reward.workers.plan import WorkerPlan, make_plan
 from mindspeed_reward.workers.relay import Relay
 from mindspeed_reward.workers.retokenizing import token_keepers
 
@@ -125,7 +125,7 @@ class RewardWorkerBase:
         if self._runner is not None:
             self._monitor.guard(self._runner.wake)
 
-    def _join_ranks(self, plan: Plan) -> World:
+    def _join_ranks(self, plan: WorkerPlan) -> World:
         provider, initialize_func, get_module = self._model_provider, self._initialize_func, self._get_megatron_module
         if provider is None and initialize_func is None and get_module is None:
             return join_own_world(plan, self._placement)
@@ -133,7 +133,7 @@ class RewardWorkerBase:
             raise ConfigError("Give all of model_provider, initialize_func and get_megatron_module, or None for each.")
         return join_orchestrators_world(plan, self._placement, provider, initialize_func, get_module)
 
-    def _build_and_load(self, plan: Plan, world: World) -> None:
+    def _build_and_load(self, plan: WorkerPlan, world: World) -> None:
         try:
             self._relay = Relay(world.place, world.device.torch_device, self._monitor)
             self._relay.attach(world.load_engine())
@@ -143,7 +143,7 @@ class RewardWorkerBase:
         except BaseException as error:
             self._monitor.note_error(error)  # `guard` raises it, or else the failure of another rank that caused it
 
-    def _open_scorers(self, plan: Plan, world: World) -> None:
+    def _open_scorers(self, plan: WorkerPlan, world: World) -> None:
         """Open the reward config's scorers. Those on the worker's own network reach it through the relay."""
         policy = plan.policy(self.tokenizer)
         tokenizer = world.load_tokenizer() if policy is not None and plan.own_scorers else None

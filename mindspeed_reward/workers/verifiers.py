@@ -44,7 +44,7 @@ class _NoGold(Exception):
 
 
 @dataclass(frozen=True)
-class _Response:
+class _GradedResponse:
     """A row as a verifier reads it."""
 
     sample: Sample
@@ -65,11 +65,11 @@ class _Response:
         return str(gold)
 
 
-def _boxed_accuracy(row: _Response) -> float:
+def _boxed_accuracy(row: _GradedResponse) -> float:
     return float(row.right)
 
 
-def _laid_out_accuracy(row: _Response) -> float:
+def _laid_out_accuracy(row: _GradedResponse) -> float:
     position = 0
     for part in ("<think>", "</think>", "<answer>", _BOX, "}"):
         position = row.text.find(part, position)
@@ -78,18 +78,18 @@ def _laid_out_accuracy(row: _Response) -> float:
     return float(row.right and row.text.startswith("<think>") and row.text.endswith("</answer>"))
 
 
-def _graded_accuracy(row: _Response) -> float:
+def _graded_accuracy(row: _GradedResponse) -> float:
     # A time-out is a wrong answer, so that stalling the checker never pays.
     return 1.0 if row.right else -1.0 if row.math.extras.get("outcome") == "no_answer" else -0.5
 
 
-def _dapo_accuracy(row: _Response) -> float:
+def _dapo_accuracy(row: _GradedResponse) -> float:
     gold = _normalised(row.gold)
     answers = _ANSWER_LINE.findall(row.text[-300:])
     return 1.0 if answers and _normalised(answers[-1]) == gold else -1.0
 
 
-def _retool(row: _Response) -> float:
+def _retool(row: _GradedResponse) -> float:
     gold = row.gold
     _, box, rest = row.text[-100:].rpartition(_BOX)
     if box and rest.startswith(gold + "}") and gold.count("{") == gold.count("}"):
@@ -98,13 +98,13 @@ def _retool(row: _Response) -> float:
     return -1.0 if calls is MISSING or calls is None else min(0.0, -1 + 0.1 * float(calls))
 
 
-def _format(row: _Response) -> float:
+def _format(row: _GradedResponse) -> float:
     answer = re.search(r"</think>\s*<answer>", row.text)
     rest = row.text[answer.end() :] + "\n" if answer else ""
     return float(row.text.startswith("<think>") and "</answer>\n" in rest)
 
 
-def _strict_format(row: _Response) -> float:
+def _strict_format(row: _GradedResponse) -> float:
     text = row.text
     # A box counts if a brace closes on its own line.
     boxes = [line for line in text.split("\n") for part in line.split("}")[:-1] if _BOX in part]
@@ -115,13 +115,13 @@ def _strict_format(row: _Response) -> float:
     return 1.0 if in_order and text.startswith("<think>") and text.endswith("</answer>") else -0.5
 
 
-def _thought_then_box(row: _Response) -> float:
+def _thought_then_box(row: _GradedResponse) -> float:
     _, _, after_thought = row.text.partition("</think>")
     _, _, in_box = after_thought.partition(_BOX)
     return float(row.text.startswith("<think>") and "}" in in_box)
 
 
-def _steps(row: _Response) -> float:
+def _steps(row: _GradedResponse) -> float:
     return min(1.0, len(_STEP_MARKERS.findall(row.sample.response_text or "")) / 3)
 
 
@@ -140,7 +140,7 @@ def _normalised(answer: str) -> str:
     return digits if digits.isdigit() else answer.strip()
 
 
-_VERIFIERS: dict[str, Callable[[_Response], float]] = {
+_VERIFIERS: dict[str, Callable[[_GradedResponse], float]] = {
     "acc": _graded_accuracy,
     "acc_for_dapo": _dapo_accuracy,
     "acc_for_ppo": _boxed_accuracy,
@@ -203,7 +203,7 @@ class Verifier(Scorer):
         elif verdict.error is not None:
             return Score(error=f"{verdict.error}. {_HOW_TO_GIVE_GOLD}")
         try:
-            return Score(self._verify(_Response(sample, sample.last_turn or "", verdict)))
+            return Score(self._verify(_GradedResponse(sample, sample.last_turn or "", verdict)))
         except _NoGold:
             return Score(error=f"the row has no gold answer. {_HOW_TO_GIVE_GOLD}")
 
@@ -248,5 +248,5 @@ def verifier_config(
     return load_config({"scorers": scorers}) if scorers else None
 
 
-def _verifiers(multimodal: bool) -> Mapping[str, Callable[[_Response], float]]:
+def _verifiers(multimodal: bool) -> Mapping[str, Callable[[_GradedResponse], float]]:
     return _VERIFIERS | _MULTIMODAL_VERIFIERS if multimodal else _VERIFIERS

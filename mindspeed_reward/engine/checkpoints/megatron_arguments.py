@@ -1,6 +1,5 @@
 """A model's shape from Megatron's arguments, as MindSpeed-RL's `megatron_config` or a checkpoint holds them."""
 
-import logging
 import math
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
@@ -8,8 +7,6 @@ from typing import Any
 
 from mindspeed_reward.engine.checkpoints.shape import Experts, ModelShape
 from mindspeed_reward.errors import ModelError
-
-logger = logging.getLogger(__name__)
 
 # The values that our network computes. An absent argument passes: a checkpoint's weights give most such models away.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -217,11 +214,10 @@ def _yarn(given: Mapping[str, Any]) -> dict[str, Any]:
     if factor == 1:
         factor = implied
     elif not math.isclose(factor, implied):
-        logger.warning(
-            "Scaling positions by rope_scaling_factor, %g. MindSpeed-LLM would use %g, the ratio of "
-            "max_position_embeddings to the original length: make them agree if it trained this model.",
-            factor,
-            implied,
+        raise ModelError(
+            f"rope_scaling_factor is {factor:g}, but MindSpeed-LLM would scale positions by {implied:g}, the ratio of "
+            "max_position_embeddings to the original length. Make the two agree on the factor that the model was "
+            "trained with, or convert it to Hugging Face's format."
         )
 
     def magnitude(name: str, default: float) -> float:

@@ -20,10 +20,10 @@ Temperature = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 FLOAT = "%.9g"
 _POSITIONS_IN_A_CHUNK = 256
 
-_Fields = TypeVar("_Fields", bound="Fields")
+_Fields = TypeVar("_Fields", bound="RequestFields")
 
 
-class Fields(BaseModel):
+class RequestFields(BaseModel):
     """A JSON object of a request. A key that we do not know, such as `top_p`, changes no log-probability."""
 
     model_config = ConfigDict(strict=True, extra="ignore", protected_namespaces=())
@@ -72,7 +72,7 @@ class Scored:
             yield zip(tokens, *columns, strict=True)
 
 
-class TeacherRequest(Fields):
+class TeacherRequest(RequestFields):
     """The body of one route."""
 
     model: str | None = None

@@ -12,7 +12,7 @@ from mindspeed_reward.engine.interface import LogProbs
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.server.teachers.request import (
     FLOAT,
-    Fields,
+    RequestFields,
     Scored,
     TeacherRequest,
     Temperature,
@@ -28,7 +28,7 @@ from mindspeed_reward.server.teachers.request import (
 _ENTRY = f"[{FLOAT},%d,null]"
 
 
-class _Sampling(Fields):
+class _SglangSampling(RequestFields):
     refused = ("logit_bias", "regex", "json_schema", "ebnf")
 
     max_new_tokens: int = 128  # SGLang's default
@@ -49,7 +49,7 @@ class Generation(TeacherRequest):
 
     input_ids: list[TokenId] | list[list[TokenId]] | None = None
     text: str | list[str] | None = None
-    sampling_params: _Sampling = _Sampling()
+    sampling_params: _SglangSampling = _SglangSampling()
     return_logprob: bool = False
     # -1 leaves the prompt out.
     logprob_start_len: Annotated[int, Field(ge=-1)] | None = None

@@ -16,7 +16,7 @@ from mindspeed_reward.engine.interface import LogProbs
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.server.teachers.request import (
     FLOAT,
-    Fields,
+    RequestFields,
     Scored,
     TeacherRequest,
     Temperature,
@@ -34,7 +34,7 @@ _CHANGE_SAMPLING = ("logprobs", "logit_bias", "allowed_token_ids", "bad_words", 
 _IdOrGap = Annotated[int, Field(ge=-1, lt=2**31)]
 
 
-class _Sampling(Fields):
+class _VllmSampling(RequestFields):
     refused: ClassVar[tuple[str, ...]] = _CHANGE_SAMPLING
 
     prompt_logprobs: TopK | None = None
@@ -48,7 +48,7 @@ class _Sampling(Fields):
         return LogProbs(start, top_k, None, applied_temperature(self.temperature, temperature), next_token)
 
 
-class Completions(_Sampling, TeacherRequest):
+class Completions(_VllmSampling, TeacherRequest):
     """`POST /v1/completions`, as TRL calls it."""
 
     refused = (*_CHANGE_SAMPLING, "stream", "echo", "prompt_embeds", "suffix")
@@ -71,7 +71,7 @@ class Completions(_Sampling, TeacherRequest):
         yield "]}"
 
 
-class _TokenSampling(_Sampling):
+class _TokenSampling(_VllmSampling):
     # The last position that is not scored.
     prompt_logprob_start: Annotated[int, Field(ge=0)] | None = None
     # A list of ids for each scored position, or one list for them all.

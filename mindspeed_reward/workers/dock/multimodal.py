@@ -14,7 +14,7 @@ _IMAGE_COLUMNS = ("image", "image_shape", "image_num", "video_num")
 
 
 @dataclass(frozen=True)
-class Media:
+class DockMedia:
     """What the multimodal dock holds for one prompt."""
 
     images: tuple[Image, ...] = ()
@@ -23,11 +23,11 @@ class Media:
     label: Any = None
 
 
-def fetch_media(docks: Docks, indexes: Sequence[int], group_size: int, *, images: bool, labels: bool) -> list[Media]:
+def fetch_media(docks: Docks, indexes: Sequence[int], group_size: int, *, images: bool, labels: bool) -> list[DockMedia]:
     """The media of each of these rows. A group's are fetched once."""
     columns = [*(_IMAGE_COLUMNS if images else ()), *(["labels"] if labels else ())]
     if docks.media is None or not columns:
-        return [Media()] * len(indexes)
+        return [DockMedia()] * len(indexes)
     first_rows = sorted({row - row % group_size for row in indexes})
     table = docks.get_media(columns, first_rows)
     by_first_row = {
@@ -37,23 +37,23 @@ def fetch_media(docks: Docks, indexes: Sequence[int], group_size: int, *, images
     return [by_first_row[row - row % group_size] for row in indexes]
 
 
-def _media(cells: Mapping[str, Any], row: int, with_images: bool) -> Media:
+def _media(cells: Mapping[str, Any], row: int, with_images: bool) -> DockMedia:
     label = cells.get("labels")
     if not with_images:
-        return Media(label=label)
+        return DockMedia(label=label)
     if cells.get("video_num") is not None and torch.as_tensor(cells["video_num"]).any():
-        return Media(error="the row has a video, and only text and images can be read", label=label)
+        return DockMedia(error="the row has a video, and only text and images can be read", label=label)
     if any(cells.get(name) is None for name in ("image", "image_shape", "image_num")):
         raise RowError(f"Row {row} lacks image, image_shape or image_num in the multimodal dock.")
     if not int(cells["image_num"]):  # its other cells hold a 0
-        return Media(label=label)
+        return DockMedia(label=label)
     shapes = torch.as_tensor(cells["image_shape"]).long().reshape(-1, 3).tolist()
     sizes = [channels * height * width for channels, height, width in shapes]
     values = torch.as_tensor(cells["image"]).flatten()
     if sum(sizes) != len(values) or any(shape[0] != 3 for shape in shapes):
         raise RowError(f"Row {row} of the multimodal dock has {len(values):,} values for RGB images of {shapes}.")
     images = [_image(part.view(shape)) for part, shape in zip(values.split(sizes), shapes, strict=True)]
-    return Media(tuple(images), label=label)
+    return DockMedia(tuple(images), label=label)
 
 
 def _image(channels: torch.Tensor) -> Image:

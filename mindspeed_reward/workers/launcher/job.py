@@ -29,7 +29,7 @@ _OUR_NETWORK = dict.fromkeys(("model_provider", "initialize_func", "get_megatron
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchedJob:
     """Stands in for their script's `train` task, and runs it with our workers."""
 
     script: Path
@@ -57,7 +57,7 @@ def launch(script: Path, arguments: Sequence[str], config: Path | None = None, t
     source = config or os.environ.get(CONFIG_VARIABLE)
     if source:
         load_config(source)  # now, and not once the policy has loaded
-    job = Job(script, Path(source).absolute() if source else None, config is not None, their_network)
+    job = LaunchedJob(script, Path(source).absolute() if source else None, config is not None, their_network)
     sys.argv = [str(script), *arguments]
     os.environ["HYDRA_MAIN_MODULE"] = "__main__"  # Hydra then finds the configs from the script's file
     names = _load(script)
@@ -75,7 +75,7 @@ def _load(script: Path) -> dict[str, Any]:
 
 
 @ray.remote(max_calls=1)  # its process is patched, and must serve no other task
-def _train(job: Job, settings: Any, watch: Any) -> None:
+def _train(job: LaunchedJob, settings: Any, watch: Any) -> None:
     names = _load(job.script)
     parse = names["parse_training_config"]
     configs = parse(settings)
@@ -97,7 +97,7 @@ def _train(job: Job, settings: Any, watch: Any) -> None:
     names["train"]._function(settings)
 
 
-def _choose_reward(job: Job, rl_config: Any) -> None:
+def _choose_reward(job: LaunchedJob, rl_config: Any) -> None:
     """Put the reward config in the place of their verifiers."""
     if rl_config.reward_resource:  # RewardWorker reads the config
         return

@@ -60,13 +60,13 @@ def test_an_argument_reaches_the_shape(arguments, field, expected):
     assert getattr(shape_from_arguments(SMALL | arguments), field) == expected
 
 
-def test_yarn_takes_its_factor_from_the_two_lengths(caplog):
+def test_yarn_takes_its_factor_from_the_two_lengths():
     lengths = {"max_position_embeddings": 131072, "rope_scaling_original_max_position_embeddings": 32768}
     yarn = SMALL | lengths | {"rope_scaling_type": "yarn", "rope_scaling_factor": 1.0}
     scaling = shape_from_arguments(yarn).rotary_scaling
-    assert (scaling["factor"], scaling["attention_factor"]) == (4, pytest.approx(1.138629)) and not caplog.text
-    assert shape_from_arguments(yarn | {"rope_scaling_factor": 2}).rotary_scaling["factor"] == 2
-    assert "MindSpeed-LLM would use 4" in caplog.text
+    assert (scaling["factor"], scaling["attention_factor"]) == (4, pytest.approx(1.138629))
+    with pytest.raises(ModelError, match="MindSpeed-LLM would scale positions by 4"):
+        shape_from_arguments(yarn | {"rope_scaling_factor": 2})
 
 
 @pytest.mark.parametrize(
