@@ -23,7 +23,9 @@ class DockMedia:
     label: Any = None
 
 
-def fetch_media(docks: Docks, indexes: Sequence[int], group_size: int, *, images: bool, labels: bool) -> list[DockMedia]:
+def fetch_media(
+    docks: Docks, indexes: Sequence[int], group_size: int, *, images: bool, labels: bool
+) -> list[DockMedia]:
     """The media of each of these rows. A group's are fetched once."""
     columns = [*(_IMAGE_COLUMNS if images else ()), *(["labels"] if labels else ())]
     if docks.media is None or not columns:
