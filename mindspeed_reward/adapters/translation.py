@@ -61,14 +61,6 @@ def label_columns(label: Any) -> dict[str, Any]:
     return {"label": label, "answer": label, **(label if isinstance(label, Mapping) else {})}
 
 
-def chat_tool(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A flat tool, as OpenAI's Responses API has it, in the form that chat templates take."""
-    if tool.get("type") != "function" or "function" in tool:
-        return tool
-    keys = ("name", "description", "parameters")
-    return {"type": "function", "function": {key: tool[key] for key in keys if tool.get(key) is not None}}
-
-
 def rows_of(keywords: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     """The data set's columns, row by row. Trainers pass their state and callbacks among them."""
     columns = {name: values for name, values in keywords.items() if isinstance(values, list) and len(values) == count}

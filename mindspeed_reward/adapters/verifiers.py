@@ -4,9 +4,10 @@ from concurrent.futures import Future
 from typing import Any
 
 from mindspeed_reward.adapters.connecting import connection_for
-from mindspeed_reward.adapters.translation import chat_tool, logged_scores, sample_for
+from mindspeed_reward.adapters.translation import logged_scores, sample_for
 from mindspeed_reward.errors import InputError
 from mindspeed_reward.pipeline.numbers import require_number
+from mindspeed_reward.rows.nemo_gym import chat_tool
 from mindspeed_reward.sharing import submitted
 from mindspeed_reward.types import Reward
 

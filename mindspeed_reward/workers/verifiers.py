@@ -12,7 +12,7 @@ from mindspeed_reward.pipeline.config import PipelineConfig, load_config
 from mindspeed_reward.rows.columns import MISSING, find_column
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.format.rules import TAGS, has_box
+from mindspeed_reward.scorers.format.rules import has_box
 from mindspeed_reward.scorers.math.scorer import MathScorer, MathSettings
 from mindspeed_reward.types import Score
 
@@ -24,6 +24,8 @@ PIPELINE = "pipeline"
 
 _MATH_SETTINGS = MathSettings.model_validate({"answer": GOLD_COLUMN, "require_box": True})
 _HOW_TO_GIVE_GOLD = f"Give every prompt a label, and list `{GOLD_COLUMN}` in `dataset_additional_keys`."
+# Their verifiers look for these very words, whatever the policy's family.
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
 _BOX = "\\boxed{"
 _TURN_ENDS = re.compile(r"</s>|<\|im_end\|>|<\|endoftext\|>")
 _STEP_MARKERS = re.compile(r"\A\d+\.|Step \d+:|\n[-*]|(?:First|Second|Next|Finally),")
@@ -108,7 +110,7 @@ def _strict_format(row: _GradedResponse) -> float:
     text = row.text
     # A box counts if a brace closes on its own line.
     boxes = [line for line in text.split("\n") for part in line.split("}")[:-1] if _BOX in part]
-    if len(boxes) != 1 or any(text.count(tag) != 1 for tag in TAGS):
+    if len(boxes) != 1 or any(text.count(tag) != 1 for tag in _TAGS):
         return -0.5
     box = text.index(boxes[0]) + boxes[0].index(_BOX)
     in_order = text.index("</think>") < text.index("<answer>") < box
