@@ -11,8 +11,8 @@ from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import PipelineConfig, load_config
 from mindspeed_reward.rows.columns import MISSING, find_column
 from mindspeed_reward.sample import Sample
+from mindspeed_reward.scorers.answers.boxes import last_boxes
 from mindspeed_reward.scorers.base import NO_TEXT, Scorer
-from mindspeed_reward.scorers.format.rules import has_box
 from mindspeed_reward.scorers.math.scorer import MathScorer, MathSettings
 from mindspeed_reward.types import Score
 
@@ -201,13 +201,19 @@ class Verifier(Scorer):
             if gold not in self._unreadable:
                 self._unreadable.add(gold)
                 logger.warning("The label %r cannot be read, so only a box that repeats it is right.", gold[:80])
-            verdict = Score(0.0, extras={} if has_box(sample.last_turn or "") else {"outcome": "no_answer"})
+            verdict = Score(0.0, extras={} if _has_box(sample) else {"outcome": "no_answer"})
         elif verdict.error is not None:
             return Score(error=f"{verdict.error}. {_HOW_TO_GIVE_GOLD}")
         try:
             return Score(self._verify(_GradedResponse(sample, sample.last_turn or "", verdict)))
         except _NoGold:
             return Score(error=f"the row has no gold answer. {_HOW_TO_GIVE_GOLD}")
+
+
+def _has_box(sample: Sample) -> bool:
+    answer = sample.final_answer
+    boxes = None if answer is None or answer.cut_off else last_boxes(answer.text)
+    return bool(boxes and boxes.contents)
 
 
 def verifier_weights(rl_config: Any) -> dict[str, float]:

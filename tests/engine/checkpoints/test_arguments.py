@@ -73,6 +73,7 @@ def test_yarn_takes_its_factor_from_the_two_lengths():
     ("arguments", "message"),
     [
         ({"hidden_size": None}, "lack hidden_size"),
+        ({"experimental_attention_variant": "gated_delta_net"}, "experimental_attention_variant=gated_delta_net"),
         (
             {"num_experts": 8, "n_shared_experts": 1, "normalization": "LayerNorm"},
             "normalization=LayerNorm, n_shared_experts=1",
