@@ -110,7 +110,8 @@ INLINE void take_keys_into(
     UNROLLED for (int v = 0; v < used; v++)
         for (int k = 0; k < count; k += TILE) {
             floats powers[TILE];
-            UNROLLED for (int t = 0; t < TILE; t++) powers[t] = two_to_the(weights[k + t].vector[v] * scale - top[v]);
+            UNROLLED for (int t = 0; t < TILE; t++) powers[t] = weights[k + t].vector[v] * scale - top[v];
+            raise_two(powers, TILE);
             UNROLLED for (int t = 0; t < TILE; t++) weights[k + t].vector[v] = powers[t];
             UNROLLED for (int t = 0; t < TILE; t += 2) sum[v] += powers[t] + powers[t + 1];
         }

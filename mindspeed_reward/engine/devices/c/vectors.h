@@ -23,6 +23,7 @@
 /* Left to itself, GCC loads a vector again for each product, and reorders an unrolled tile until it spills. */
 #ifdef __x86_64__
 #define KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#define KEEP_IN_ORDER(vector) __asm__ volatile("" : "+v"(vector))
 #endif
 #ifdef __AVX__
 #define TAKE_LARGER(first, second) __asm__("vmaxps %2, %1, %0" : "=v"(first) : "v"(first), "vm"(second))
@@ -36,12 +37,13 @@
 #endif
 #ifndef KEEP_IN_REGISTER
 #define KEEP_IN_REGISTER(vector)
+#define KEEP_IN_ORDER(vector)
 #endif
 #ifndef ADD_PRODUCT
 #define ADD_PRODUCT(sum, first, second) sum += first * second
 #endif
 
-enum { CACHE_LINE = 64 };
+enum { CACHE_LINE = 64, MOST_POWERS = 4 };
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
@@ -164,19 +166,31 @@ static inline floats larger(floats first, floats second) {
 #endif
 }
 
-/* For powers <= 0. Never below 2^-100, which changes no sum, and keeps slow denormal numbers out of it. */
-static inline floats two_to_the(floats power) {
+/* Replaces each power, which is at most about 0, by two to that power. The result is never below 2^-100, which changes
+   no sum, and keeps slow denormal numbers out of it. The vectors go through each step together, as each step must wait
+   for the one before. */
+INLINE void raise_two(floats *powers, int count) {
+    static const float SERIES[] = {0.00132647274f, 0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
     /* Adding 1.5 x 2^23 leaves the nearest integer in the low bits, and 127 is the bias of an exponent. */
     const floats rounding = splat(12582912.0f + 127);
-    power = larger(splat(-100), power);
-    const floats shifted = power + rounding, fraction = power - (shifted - rounding);
-    floats series = splat(0.00132647274f); /* a minimax fit, within 1e-7 */
-    series = series * fraction + 0.00967151297f;
-    series = series * fraction + 0.0555073375f;
-    series = series * fraction + 0.240222421f;
-    series = series * fraction + 0.693146978f;
-    series = series * fraction + 1.0f;
-    return series * (floats)((words)shifted << 23);
+    floats whole[MOST_POWERS], fraction[MOST_POWERS];
+    UNROLLED for (int i = 0; i < count; i++) {
+        const floats power = larger(splat(-100), powers[i]), shifted = power + rounding;
+        fraction[i] = power - (shifted - rounding);
+        whole[i] = (floats)((words)shifted << 23);
+        powers[i] = splat(SERIES[0]);
+    }
+    UNROLLED for (int term = 1; term < 6; term++) /* a minimax fit, within 1e-7 */
+        UNROLLED for (int i = 0; i < count; i++) {
+            powers[i] = powers[i] * fraction[i] + SERIES[term];
+            if (count > 1) { KEEP_IN_ORDER(powers[i]); }
+        }
+    UNROLLED for (int i = 0; i < count; i++) powers[i] *= whole[i];
+}
+
+static inline floats two_to_the(floats power) {
+    raise_two(&power, 1);
+    return power;
 }
 
 static inline floats silu(floats x) {
