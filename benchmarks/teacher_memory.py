@@ -24,7 +24,6 @@ from mindspeed_reward.engine.parallel import Place
 from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.engine.settings import EngineSettings
 
-_ROWS = 16
 _HIDDEN_SIZE = 64
 
 
@@ -32,17 +31,17 @@ def _megabytes(name: str) -> float:
     return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
 
 
-def peak_of_call(folder: Path, tokens: int, top_k: int | None, tiles: str) -> float:
-    """In megabytes, above what the loaded model holds. With no `top_k`, the output layer does not run."""
+def peak_of_call(folder: Path, tokens: int, top_k: int | None = None, tiles: str = "cpu", rows: int = 16) -> float:
+    """One call's peak in megabytes, above the loaded model. With no `top_k`, the output layer does not run."""
     device = open_device("cpu")
     device.name = tiles
     task, read = (Task.FEATURES, Head()) if top_k is None else (Task.LOG_LIKELIHOOD, LogProbs(1, top_k))
     settings = EngineSettings(token_budget=tokens, cache_mb=0)
     engine = build_replica(HuggingFaceCheckpoint(folder), settings, task, device, Place())
-    rows = np.random.default_rng(0).integers(0, engine.info.vocab_size, (_ROWS, tokens // _ROWS), np.int32)
+    batch = np.random.default_rng(0).integers(0, engine.info.vocab_size, (rows, tokens // rows), np.int32)
     before = _megabytes("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
-    result = engine.run([Request(row, read) for row in rows])
+    result = engine.run([Request(row, read) for row in batch])
     if result.errors:
         raise RuntimeError(result.errors)
     return _megabytes("VmHWM") - before

@@ -25,6 +25,7 @@ from tests.engine.rows import (
     reference_logits,
     teacher_requests,
 )
+from tests.engine.test_log_probabilities import LargestTensor
 from tests.tiny_models import reference_features, reference_scores
 
 pytestmark = pytest.mark.skipif("qwen3_5_text" not in transformers.CONFIG_MAPPING, reason="needs transformers 5")
@@ -81,6 +82,31 @@ def test_any_tree_is_exact_and_its_shared_tokens_are_computed_once(reward_model,
     assert_exact(warm, expected)
     assert cold.tokens_computed <= 1.05 * distinct_tokens(rows)
     assert warm.tokens_computed < cold.tokens_computed / 2
+
+
+@pytest.mark.parametrize("seed", [5, 6, *map(full, range(7, 30))])
+@pytest.mark.parametrize("task", [Task.REWARD, Task.LOG_LIKELIHOOD], ids=["model", "teacher"])
+def test_deep_trees_compute_their_distinct_tokens(tiny, task, seed):
+    folder, rows = tiny("qwen3_5", causal=task is Task.LOG_LIKELIHOOD), random_tree(seed, 40, 25)
+    engine = engine_for(folder, task, token_budget=100)
+    if task is Task.REWARD:
+        result = engine.run(last_tokens(rows))
+        assert_exact(result, reference_scores(folder, rows))
+    else:
+        requests = whole_rows([row for row in rows if len(row) > 1])
+        result = engine.run(requests)
+        assert_log_probs_exact(result, requests, reference_logits(folder, requests))
+    assert result.tokens_computed <= 1.05 * distinct_tokens(rows)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_no_tensor_grows_faster_than_a_rows_length(tiny, family):
+    engine = engine_for(tiny(family, max_position_embeddings=4000), cache_mb=0)
+    largest = {}
+    for length in (1000, 4000):
+        with LargestTensor() as largest[length]:
+            assert not engine.run(last_tokens([np.arange(length, dtype=np.int32) % 200])).errors
+    assert largest[4000].size <= 4.05 * largest[1000].size
 
 
 @pytest.mark.parametrize("cache_mb", [0, 0.05, SMALL_CACHE_MB, None])

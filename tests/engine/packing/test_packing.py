@@ -1,13 +1,13 @@
 """The packer's plans are run on a model of the network in which a token's key is its whole prefix."""
 
 from itertools import combinations_with_replacement, pairwise
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mindspeed_reward.engine.checkpoints.shape import ModelShape
 from mindspeed_reward.engine.packing import prefix_cache
 from mindspeed_reward.engine.packing.balance import cut_into_pieces, shard_micro_batch, split_among_replicas
 from mindspeed_reward.engine.packing.layouts import check_layout
@@ -170,4 +170,4 @@ def test_a_pipeline_gets_enough_micro_batches_to_stay_full():
 )
 def test_an_impossible_layout_is_refused_with_those_that_work(layout, message):
     with pytest.raises(ConfigError, match=message):
-        check_layout(SimpleNamespace(layers=4, kv_heads=3), layout)
+        check_layout(ModelShape(4, 48, 96, 3, 3, 16, 288, 2048, 1e-6, 1e4), layout)
