@@ -176,7 +176,7 @@ def _alternatives(parts: list[list[Token]], found: list[str], depth: int) -> Val
 
 
 def _relation(parts: list[list[Token]], signs: list[str], depth: int) -> Value:
-    if not parts[0] and signs[0] in "=≈":  # `\approx 5`
+    if not parts[0] and parts[1] and signs[0] in "=≈":  # `\approx 5`
         return _value(parts[1], depth) if len(parts) == 2 else _relation(parts[1:], signs[1:], depth)
     try:
         first = _value(parts[0], depth)

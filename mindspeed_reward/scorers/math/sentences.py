@@ -10,6 +10,8 @@ from mindspeed_reward.scorers.math.quantities import unit_length, unit_words
 from mindspeed_reward.scorers.math.units import DIRECTIONS, SMALL_NUMBERS, changes_value, is_common_symbol, read_measure
 from mindspeed_reward.scorers.math.values import Relation, Set, Text, Value
 
+# Brackets that are nested deeper are not read, so that a run of them takes linear time.
+_DEEPEST = 12
 _PUNCTUATION = frozenset([*',.;:?\n"#', "…"])
 _OPERATORS = frozenset("+-*/") | RELATION_SIGNS
 # Where the phrase that names a number's unit ends.
@@ -133,7 +135,7 @@ def _formula_end(tokens: list[Token], start: int) -> int:
     """Where the formula ends that begins at `start`: before a word, punctuation, or a bracket with words in it."""
     opened: list[int] = []
     end = start
-    while end < len(tokens):
+    while end < len(tokens) and len(opened) <= _DEEPEST:
         token, previous = tokens[end], tokens[end - 1]
         text = token.text
         following = tokens[end + 1] if end + 1 < len(tokens) else Token("word", "")
@@ -158,9 +160,8 @@ def _formula_end(tokens: list[Token], start: int) -> int:
             break
         end += 1
     end = opened[0] if opened else end
-    while end > start + 1 and tokens[end - 1].text in _OPERATORS:
-        end -= 1
-    return end
+    operands = (index for index in reversed(range(start, end)) if tokens[index].text not in _OPERATORS)
+    return next(operands, end - 1) + 1
 
 
 def _ends_formula(previous: Token, token: Token) -> bool:
