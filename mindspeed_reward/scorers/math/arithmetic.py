@@ -122,9 +122,7 @@ class PreciseArithmetic(Arithmetic):
             "cot": lambda angle: self._functions["cos"](angle) / self._functions["sin"](angle),
             "sec": lambda angle: 1 / self._functions["cos"](angle),
             "csc": lambda angle: 1 / self._functions["sin"](angle),
-            "root": lambda value, degree: (
-                -mp.power(-value, 1 / degree) if degree % 2 == 1 and value.real < 0 else mp.power(value, 1 / degree)
-            ),
+            "root": self._root,
             "floor": lambda value: mp.floor(value + abs(value) * self._noise),
             "ceil": lambda value: mp.ceil(value - abs(value) * self._noise),
             "double_factorial": mp.fac2,
@@ -148,6 +146,12 @@ class PreciseArithmetic(Arithmetic):
 
     def _alike(self, values: list[Any]) -> list[Any]:
         return [self._mp.convert(value) for value in values]
+
+    def _root(self, value: Any, degree: Any) -> Any:
+        if degree == 2:
+            return self._mp.sqrt(value)
+        is_odd_root_of_negative = degree % 2 == 1 and value.real < 0
+        return -self._mp.power(-value, 1 / degree) if is_odd_root_of_negative else self._mp.power(value, 1 / degree)
 
     def _without_noise(self, value: Any, size: Any) -> Any:
         return self._mp.zero if abs(value) < size * self._noise else value

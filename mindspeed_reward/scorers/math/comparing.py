@@ -52,6 +52,8 @@ class Comparer:
             # One value, said twice. "2 hours, or 120 minutes" says it again in another unit.
             first, *rest = given.items
             return self.same(gold, first) and all(self.same(gold, item) or _is_converted(first, item) for item in rest)
+        if isinstance(given, Sequence) and not given.marks and not isinstance(gold, Set | Sequence):
+            return all(self.same(gold, item) for item in given.items)
         if isinstance(gold, Relation):
             return self._same_relation(gold, given)
         if isinstance(given, Relation):
@@ -173,10 +175,12 @@ class Comparer:
         if isinstance(gold, Quantity) and isinstance(given, Quantity) and given.formula.variables():
             calls = [side.formula.operation == "call" for side in (gold, given)]
             return calls[0] == calls[1] and not self.arithmetic.equal(gold.formula, given.formula)
-        return isinstance(gold, Sequence) and isinstance(given, Sequence) and gold != given
+        return isinstance(gold, Sequence | Text) and type(given) is type(gold) and gold != given
 
     def _claims(self, given: Relation) -> list[Value]:
         """The values that an equation puts forward: the 3 of `x = 3`, but not the 0 of `2x + y = 0`."""
+        if given.signs == ("∈",) and isinstance(given.sides[1], Set):
+            return [given.sides[1]]
         if not is_equation(given):
             return []
         first, before_last, last = given.sides[0], given.sides[-2], given.sides[-1]

@@ -37,7 +37,7 @@ _SPELLINGS = {
     "±": r"\pm +/-",
     "∓": r"\mp",
     "∈": r"\in",
-    "∪": r"\cup",
+    "∪": r"\cup \bigcup",
     "∩": r"\cap",
     "∖": r"\setminus \backslash",
     "∅": r"\emptyset \varnothing",
@@ -65,7 +65,7 @@ _SPELLINGS = {
     "\n": r"\\ \newline",
     r"\{": r"\lbrace",
     r"\}": r"\rbrace",
-    r"\frac": r"\dfrac \tfrac \cfrac",
+    r"\frac": r"\dfrac \tfrac \cfrac \nicefrac",
     r"\binom": r"\dbinom \tbinom",
     r"\overline": r"\bar",
     r"\vec": r"\overrightarrow",
@@ -76,6 +76,7 @@ _LETTERS = {f"\\{name}": letter for name, letter in GREEK.items()}
 _LETTERS |= {f"\\var{name}": letter for name, letter in GREEK.items()}
 _LETTERS |= {f"\\{name.title()}": letter.upper() for name, letter in GREEK.items()} | {r"\hbar": "ħ", r"\ell": "l"}
 _CONNECTIVES = {r"\lor": "or", r"\vee": "or", r"\land": "and", r"\wedge": "and"}
+_CONNECTIVES |= dict.fromkeys([r"\Rightarrow", r"\implies", r"\therefore", "⇒", "∴"], "so")
 
 _SUPERSCRIPTS = re.compile("[⁰¹²³⁴-⁹⁺⁻ⁿ]+")
 _SUBSCRIPTS = re.compile("[₀-₉]+")
@@ -89,10 +90,15 @@ _REWRITES = [
         (r"(?<![\d.])(\d{1,3})\.(\d{3})(?=\{,\}\d)", r"\1\2"),  # `1.234{,}5`
         (r"\\text\{([-/:])\}", r"\1"),
         (r"\(\$\)", r"(\\$)"),
+        (r"\\(?:(?:text)?color|hspace)\{[^{}]*\}|\\(?:[Ll]arge|[Hh]uge|small|textstyle)\b", " "),
+        (r"\{([^{}]{1,80})\\over\b([^{}]{1,80})\}", r"\\frac{\1}{\2}"),
+        (r"\A([^{}=]{1,80})\\over\b([^{}=]{1,80})\Z", r"\\frac{\1}{\2}"),
+        (r"\{([^{}]{1,80})\\choose\b([^{}]{1,80})\}", r"\\binom{\1}{\2}"),
+        (r"(?<=_\{)\\text\{(\d+)\}", r"\1"),
         (r"(?i:all real numbers)|全体实数", "ℝ"),
         (r"```\w*\n|\\(?:left|right)\.|\\(?:left|right|[Bb]igg?[lr]?|displaystyle|rm|bf)(?![A-Za-z])|\\!|`", ""),
         (r"\\(?:begin|end)\{(?:align|aligned|equation|gather)\*?\}|&(?= ?=)", " "),
-        (r"\^ ?(?:\{ ?\\circ ?\}|\\circ)", "°"),
+        (r"\^ ?(?:\{ ?\\circ ?\}|\\circ|(?<=\d\^)o\b)", "°"),
         (r"\^\{((?: ?\\prime){1,4}) ?\}|\^(\\prime)", r"\1\2 "),
         (r"\\mathbb ?(?:\{R\}|R)", "ℝ"),
         (r"\\operatorname ?\{(\w+)\}", r"\\\1 "),
@@ -105,7 +111,7 @@ _REWRITES = [
         (r"(?<=\d) divided by (?=\d)", " / "),
         (r"\b(?:[Nn]egative|[Mm]inus) (?=\d)|负(?=\d)", "-"),
         (r"百分之(\d+(?:\.\d+)?)", r"\1%"),
-        (r"(\d+)分之(\d+)", r"\2/\1"),
+        (r"(?<!\d)(\d+)分之(\d+)", r"\2/\1"),
         (r"(?<=\d)\\,(?=\d{3}(?!\d))", "{,}"),
         (r"\\mu ?(\\(?:text|mathrm) ?\{) ?|\\mu\\,(\\(?:text|mathrm)\{)", r"\1\2μ"),
         (r"\\(?:text|mathrm)\{( ?[kMm])\} ?\\Omega", r"\\text{\1Ω}"),
@@ -117,7 +123,7 @@ _REWRITES = [
 ]
 _TOKEN = re.compile(
     r"(?P<space>[^\S\n]+|\\[,;: ]|~|\\q?quad|\ufe0f)"
-    r"|(?P<font>\\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm|(?P<bold>math(?:bf|it|sf)|boldsymbol|boxed)) ?\{)"
+    r"|(?P<font>\\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm|(?P<bold>math(?:bf|it|sf)|boldsymbol|boxed|underline)) ?\{)"
     r"|(?P<delimiter>\$\$?|\\[()\[\]])"
     rf"|(?P<literal>{LITERAL})|(?P<number>{NUMBER})"
     rf"|(?P<word>{CHINESE_WORD}|或者|[{HAN}])"

@@ -31,6 +31,8 @@ _CLOSINGS = frozenset([")", "]", "}", r"\}", "⟩"])
 _MATRICES = frozenset(f"\\begin{{{name}}}" for name in ("matrix", "pmatrix", "bmatrix", "array"))
 _ALL_REALS = Sequence((Quantity(MINUS_INFINITY), Quantity(INFINITY)), "()")
 _NAMED_SETS: dict[str, Value] = {"∅": Set((), "braces"), "ℝ": _ALL_REALS}
+# What was asked for, in a notation that we do not work out: `P(A|B)`, `\gcd(a, b)` or a limit.
+_OPERATOR_NAME = re.compile(r"\\(?:lim|det|gcd|lcm|deg|dim|max|min).*|\\?[A-Za-z]+[(\[][^()]*[)\]]")
 _SYNONYMS = {"是": "yes", "否": "no", "YES": "yes", "NO": "no", "TRUE": "true", "FALSE": "false"}
 _DEEPEST = 8
 # Each level of brackets is split again, so a longer answer is compared as text.
@@ -182,6 +184,7 @@ def _relation(parts: list[list[Token]], signs: list[str], depth: int) -> Value:
         first = _value(parts[0], depth)
     except UnreadableError:
         is_name = all(token.kind in ("word", "letters") or token.text in "()_{}'" for token in parts[0])
+        is_name |= _OPERATOR_NAME.fullmatch("".join(spelling(parts[0]))) is not None
         if not (parts[0] and is_name and signs[0] in "=≈") or any(changes_value(token.text) for token in parts[0]):
             raise
         first = as_text(parts[0])

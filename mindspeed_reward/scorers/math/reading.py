@@ -4,11 +4,12 @@ import re
 
 from mindspeed_reward.scorers.answers.boxes import LONGEST_ANSWER
 from mindspeed_reward.scorers.answers.finding import Answer, Expected, Source
+from mindspeed_reward.scorers.answers.hedges import ALTERNATIVE
 from mindspeed_reward.scorers.math.lexer import Token, spelling, tokenize
 from mindspeed_reward.scorers.math.literals import read_number
 from mindspeed_reward.scorers.math.parsing import as_text, read_value, trimmed
 from mindspeed_reward.scorers.math.sentences import value_in_sentence, words_in_sentence
-from mindspeed_reward.scorers.math.values import Node, Quantity, Text, Value, number
+from mindspeed_reward.scorers.math.values import Node, Quantity, Sequence, Set, Text, Value, number
 
 _PLAIN_NUMBER = re.compile(r"(-?)(\d{1,30}(?:\.\d{1,30})?)\.?", re.ASCII)
 _MATHEMATICS = re.compile(r"[\d$π∞½⅓⅔¼¾]|\\[(\[A-Za-z]|\bpi\b|\b[a-z] ?[<>=≤≥]")
@@ -21,6 +22,10 @@ _INTRODUCTION = re.compile(
 )
 # `4,5` may be 4.5. `4,500` and `(4,5)` are not.
 _DECIMAL_COMMA = re.compile(r"(?<![\d,.(\[{])(0(?=,\d)|\d+(?=,(?:\d\d?|\d{4,})(?!\d))),(?=\d+(?![\d,)\]}]|\.\d))")
+_LAST_REMARK = re.compile(r"\d [a-z]{2,}( \([^()]*\)\.?)\Z")
+_QUANTIFIER = re.compile(r"(?:, )?(?:for all|\\forall) (?:real )?[a-z](?: ∈ ℝ)?\Z")
+_UNSOLVED = re.compile(r"(?:\d ?[a-z]|[a-z] ?[-+*/^])[^=\n]{0,80}=")
+_CALCULATION = re.compile(r"[\d)] ?(?:[-+*/×÷]|\\times|\\cdot) ?[\d(][^=\n]{0,80}=")
 _REMARK = re.compile(r"[\d.,]+ \([^()]*\)\.?")
 _LONGEST_SENTENCE = 2000
 
@@ -61,24 +66,43 @@ def readings(text: str, source: Source, in_words: bool = False) -> list[Value]:
 
 def _readings(text: str, source: Source, in_words: bool) -> list[Value]:
     tokens = _without_opening(tokenize(text))
+    if "all" in text:
+        tokens = _without_quantifier(tokens)
+    if source == "box" and not in_words:
+        tokens = _as_equation(tokens)
     is_exclamation = source not in ("box", "tag") and len(tokens) == 2 and text.endswith("!")
     value = read_value(tokens[:-1] if is_exclamation else tokens)
     # In a sentence, brackets after a space hold a remark: "36 (6 x 6)".
     has_remark = source == "statement" and _REMARK.fullmatch(text)
+    if isinstance(value, Sequence | Set) and _is_working(text, source):
+        return [value, value.items[-1]]
     if not isinstance(value, Text) and not has_remark:
         return [as_text(tokens), value] if in_words else [value, *_other_readings(text, tokens)]
-    if source == "box":
-        return [value]
     if in_words:
         last_line = text.strip().rpartition("\n")[2][-_LONGEST_SENTENCE:]
         return [value, *words_in_sentence(last_line, tokenize(last_line))]
+    if source == "box":
+        return [value]
     if source == "text" or ("\n" in text.strip() and len(text) > 200):
         paragraphs = text[-_LONGEST_SENTENCE:].split("\n\n")
         last = next((paragraph for paragraph in reversed(paragraphs) if _MATHEMATICS.search(paragraph)), "")
+        if (remark := _LAST_REMARK.search(last[-100:])) and not ALTERNATIVE.search(remark[1]):
+            last = last.removesuffix(remark[1])
         stated = value_in_sentence(tokens if last == text else tokenize(last), is_marked=False)
     else:
         stated = value_in_sentence(tokens, is_marked=True)
     return [stated, value] if stated else [value]
+
+
+def _is_working(text: str, source: Source) -> bool:
+    """Whether the parts are steps that lead to the last. `x = 4, x = 9` is two guesses."""
+    steps = re.fullmatch(r"(.*)[\n;,](.*)", text.strip(), re.DOTALL)
+    if not steps or ALTERNATIVE.search(text):
+        return False
+    earlier, last = steps.groups()
+    if source == "text":
+        return bool(_CALCULATION.search(earlier) or _UNSOLVED.search(earlier)) or earlier.endswith("\n")
+    return bool(_CALCULATION.search(earlier) and _CALCULATION.search(last))
 
 
 def option_label(text: str) -> str | None:
@@ -113,6 +137,21 @@ def _without_opening(tokens: list[Token]) -> list[Token]:
     rest = tokens[len(opening[0].split()) :]
     is_ratio = opening[0].endswith(":") and opening.re is _LABEL and rest[:1] and not rest[0].spaced
     return rest if trimmed(rest) and not is_ratio else tokens
+
+
+def _without_quantifier(tokens: list[Token]) -> list[Token]:
+    """`f(x) = x` says no more with "for all x" after it."""
+    whole = trimmed(tokens)
+    quantifier = _QUANTIFIER.search(" ".join(spelling(whole[-8:])))
+    return whole[: -len(quantifier[0].split())] if quantifier and "=" in spelling(whole) else tokens
+
+
+def _as_equation(tokens: list[Token]) -> list[Token]:
+    """Reads "The area is 12" as "area = 12"."""
+    length = next((index for index, token in enumerate(tokens) if token.kind != "word"), 0)
+    if length < 3 or tokens[0].text not in ("The", "the") or tokens[length - 1].text != "is":
+        return tokens
+    return [*tokens[: length - 1], Token("sign", "="), *tokens[length:]]
 
 
 def _other_readings(text: str, tokens: list[Token]) -> list[Value]:

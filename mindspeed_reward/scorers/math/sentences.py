@@ -31,7 +31,9 @@ _CHANGED_AFTER = re.compile(
     re.IGNORECASE,
 )
 _LISTING = re.compile(r"(?:, )?(?:and|和|与|且)|[,;]|to|[到至]|\n")
-_CONCLUDING = re.compile(r"(?:\b(?:is|are|was|were|be|equals?|has|have|gets?|makes?|needs?|total of)|[是为有得])\Z")
+_CONCLUDING = re.compile(
+    r"(?:\b(?:is|are|was|were|be|equals?|has|have|gets?|makes?|needs?|(?:total|profit) of)|[是为有得])\Z"
+)
 _SETS_THE_SCENE = re.compile(r"\b(?:with|for|in|after|if|since|when|at|step|first|of|from)\b|[^\x00-\x7f]{2}")
 _GUESS_OPENS = re.compile(rf"(?:{DOUBT}|\b(?:otherwise|else|unless))(?: ,| it| is| it's)*\Z", re.IGNORECASE)
 _GUESS_ENDS = re.compile(rf"(?:is also|also|{DOUBT}) (?:possible|right|correct|works|valid)|otherwise", re.IGNORECASE)

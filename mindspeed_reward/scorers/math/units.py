@@ -6,6 +6,7 @@ Units are never converted, as a question may ask for just that. So only their na
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 
 from mindspeed_reward.tokens.words import HAN
 
@@ -295,8 +296,9 @@ def read_unit(words: list[str]) -> tuple[Unit, int] | None:
     """The unit and the multiplier that all of `words` make. None if one of them would change the number."""
     unit, multiplier, used = read_measure(words)
     labels = set()
-    for word in words[used:]:
-        if changes_value(word) or word.lower() in MULTIPLIERS:
+    for word, following in pairwise([*words[used:], ""]):
+        is_compound = word in SMALL_NUMBERS and following == "-"  # "4 four-leaf clovers"
+        if (changes_value(word) and not is_compound) or word.lower() in MULTIPLIERS:
             return None
         if word[0].isalpha() and word.lower() not in _FILLERS:
             labels.add(_symbol(word) or _singular(word))
