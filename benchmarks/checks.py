@@ -3,7 +3,7 @@
 python -m benchmarks.checks DATA_FOLDER [--rows N] [--repeats N] [--only math|code] [--baseline CHECKOUT]
 
 DATA_FOLDER holds gsm8k.jsonl, math_rollouts.jsonl and humaneval.jsonl: rows with `answer` or `tests`, and `correct`.
-CHECKOUT is another version of this project, whose code scorer takes the serial loop's place.
+CHECKOUT is another version of this project, whose scorers take the serial loop's place.
 """
 
 import argparse
@@ -42,12 +42,13 @@ def serial_code(rows: Rows) -> list[float | None]:
 _TIMED_RUN = """
 import json, sys, time
 from mindspeed_reward import Pipeline
-rows = json.load(sys.stdin)
+settings, rows = json.load(sys.stdin)
 started = time.perf_counter()
-with Pipeline.from_config({"scorers": {"check": {"type": "code", "sandbox": "bubblewrap", "timeout": 120}}}) as rewards:
+with Pipeline.from_config({"scorers": {"check": settings}}) as rewards:
     results = rewards.score(rows)
 print(time.perf_counter() - started, sum(result.reward != row["correct"] for result, row in zip(results, rows)))
 """
+_CODE = {"type": "code", "sandbox": "bubblewrap", "timeout": 120}
 _NUMPY_ROW = {
     "prompt": "Print the sum of the numbers below n.",
     "response": "import numpy as np\nprint(np.arange(int(input())).sum())",
@@ -56,13 +57,14 @@ _NUMPY_ROW = {
 }
 
 
-def compare_checkouts(name: str, rows: Rows, baseline: Path, repeats: int) -> None:
+def compare_checkouts(name: str, settings: dict[str, Any], rows: Rows, baseline: Path, repeats: int) -> None:
     """Each run is a new interpreter, started in its checkout so that it imports that one."""
     runs: dict[Path, list[list[str]]] = {baseline: [], Path(__file__).parents[1]: []}
     for _ in range(repeats):
         for checkout, results in runs.items():
             command = [sys.executable, "-c", _TIMED_RUN]
-            results.append(subprocess.check_output(command, input=json.dumps(rows), cwd=checkout, text=True).split())
+            request = json.dumps([settings, rows])
+            results.append(subprocess.check_output(command, input=request, cwd=checkout, text=True).split())
     theirs, own = (statistics.median(float(seconds) for seconds, _ in results) for results in runs.values())
     disagreements = " and ".join(results[-1][1] for results in runs.values())
     print(
@@ -113,13 +115,17 @@ def main() -> None:
             return [json.loads(line) for line in lines][: options.rows]
 
     print(f"{default_workers()} workers; medians of {options.repeats} runs")
-    if options.only != "code":
+    if options.only != "code" and options.baseline:
+        for names in (["gsm8k", "math_rollouts"], ["gsm8k"]):
+            rows = [row for name in names for row in read(name)]
+            compare_checkouts(f"math, {' and '.join(names)}", {"type": "math"}, rows, options.baseline, options.repeats)
+    elif options.only != "code":
         compare("math", read("gsm8k") + read("math_rollouts"), serial_math, ours(type="math"), options.repeats)
     if options.only == "math":
         return
     if options.baseline:
-        compare_checkouts("code", read("humaneval"), options.baseline, options.repeats)
-        compare_checkouts("NumPy, 100 cases", [_NUMPY_ROW], options.baseline, options.repeats)
+        compare_checkouts("code", _CODE, read("humaneval"), options.baseline, options.repeats)
+        compare_checkouts("NumPy, 100 cases", _CODE, [_NUMPY_ROW], options.baseline, options.repeats)
     else:
         compare("code", read("humaneval"), serial_code, ours(type="code", sandbox="bubblewrap"), options.repeats)
 

@@ -123,7 +123,8 @@ _REWRITES = [
 ]
 _TOKEN = re.compile(
     r"(?P<space>[^\S\n]+|\\[,;: ]|~|\\q?quad|\ufe0f)"
-    r"|(?P<font>\\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm|(?P<bold>math(?:bf|it|sf)|boldsymbol|boxed|underline)) ?\{)"
+    r"|(?P<font>\\(?:text(?:bf|it|rm|sf|tt|normal)?|mbox|mathrm"
+    r"|(?P<bold>math(?:bf|it|sf)|boldsymbol|boxed|underline)) ?\{)"
     r"|(?P<delimiter>\$\$?|\\[()\[\]])"
     rf"|(?P<literal>{LITERAL})|(?P<number>{NUMBER})"
     rf"|(?P<word>{CHINESE_WORD}|或者|[{HAN}])"
