@@ -38,11 +38,10 @@ TOLERANCE = 1e-4
 
 
 def tokenized(tokenizer: Any, rows: Sequence[Row]) -> tuple[list[list[int]], list[int]]:
-    """Each row's tokens up to the end of its turn, and where its response starts."""
+    """Each row's tokens, and where its response starts."""
     prompts = tokenizer.apply_chat_template([row["prompt"] for row in rows], tokenize=False, add_generation_prompt=True)
     starts = [len(ids) for ids in tokenizer(prompts, add_special_tokens=False)["input_ids"]]
-    sequences = [ids[: len(ids) - ids[::-1].index(tokenizer.eos_token_id)] for ids in token_lists(tokenizer, rows)]
-    return sequences, starts
+    return token_lists(tokenizer, rows), starts
 
 
 class OurTeacher:
