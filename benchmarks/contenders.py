@@ -14,6 +14,8 @@ from mindspeed_reward.errors import RowError
 from mindspeed_reward.jobs.bench.peers import PEER_BATCH, TransformersPeer, VllmPeer
 from mindspeed_reward.tokens.loading import load_tokenizer
 
+_SETTLING_SECONDS = 0.3  # the last contender's OpenMP threads spin for up to 0.2 s after its work
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -109,6 +111,7 @@ class Process:
             raise
 
     def time(self, rows: Sequence[Row], way: str) -> tuple[float, list[float] | None]:
+        time.sleep(_SETTLING_SECONDS)
         return self._pool.submit(_time, rows, way).result()
 
     def close(self) -> None:

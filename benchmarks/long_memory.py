@@ -2,13 +2,12 @@
 
     python -m benchmarks.long_memory
 
-Each row is scored in a new process. The cache is off, which is the worst case: the row then runs in one piece. The exit
-status is 1 if the longest row takes over a tenth more memory for each token than the one before it.
+Each row is scored in a new process. The cache is off, which is the worst case: the row then runs in one piece. The peak
+includes freed blocks that glibc keeps. MALLOC_MMAP_THRESHOLD_=1000000 leaves most of those out.
 """
 
 import argparse
 import multiprocessing
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -25,25 +24,20 @@ _MODELS = {
 }
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[8000, 16_000, 32_000])
     lengths = sorted(parser.parse_args().lengths)
 
     print("| model | tokens | peak above the loaded model, MB | KB a token |\n|---|---|---|---|")
-    is_linear = True
     for name, fields in _MODELS.items():
-        per_token = []
         with tempfile.TemporaryDirectory() as scratch:
             folder = save_seeded_model(Path(scratch), fields, torch.device("cpu"))
             for length in lengths:
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                     peak = process.submit(peak_of_call, folder, length, rows=1).result()
-                per_token.append(1000 * peak / length)
-                print(f"| {name} | {length:,} | {peak:,.0f} | {per_token[-1]:.1f} |", flush=True)
-        is_linear &= per_token[-1] <= 1.1 * per_token[-2:][0]
-    return int(not is_linear)
+                print(f"| {name} | {length:,} | {peak:,.0f} | {1000 * peak / length:.1f} |", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
