@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.runtime.sandbox.visible import visible_paths
 from tests.runtime.sandboxes import open_or_skip
 from tests.scorers.scoring import pipeline, score_one
 
@@ -78,6 +79,11 @@ def test_our_files_are_out_of_reach(isolated, unconfined, folder, action):
     assert not works(isolated, action)
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"answers": "42"}
     assert works(unconfined, action)
+
+
+def test_the_places_where_images_keep_a_project_are_not_shown():
+    projects = [Path("/usr/src/app"), Path("/usr/local/src"), Path("/app"), Path(__file__), Path.home() / ".ssh"]
+    assert [path for path in projects if any(map(path.is_relative_to, visible_paths()))] == []
 
 
 def test_our_files_keep_their_modes(isolated, folder):

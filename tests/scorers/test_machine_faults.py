@@ -2,11 +2,13 @@
 
 import contextlib
 import json
+import os
 import random
 import subprocess
 import sys
 import threading
 import time
+from itertools import takewhile
 
 import psutil
 import pytest
@@ -18,11 +20,11 @@ from mindspeed_reward.runtime.sandbox.protocol import Job
 from tests.runtime.sandboxes import ISOLATING_SANDBOXES, LOCAL_SANDBOXES, open_or_skip
 from tests.scorers.scoring import eventually, is_running, our_processes, pipeline, score_one
 
-# It names its process, so that a test can find it, and then computes for 0.3 seconds.
+# It names its process, so that a test can find it, and then computes for a while.
 WORKS = """
 import ctypes, time
 ctypes.CDLL(None).prctl(15, b'right-program')
-while time.process_time() < 0.3: pass
+while time.process_time() < {seconds}: pass
 done = True
 print(1)
 """
@@ -40,8 +42,8 @@ def next_program(seen=()):
     raise TimeoutError
 
 
-def start(rewards, tests):
-    return rewards.submit({"prompt": "p", "response": WORKS, "tests": tests})
+def start(rewards, tests, seconds=0.3):
+    return rewards.submit({"prompt": "p", "response": WORKS.format(seconds=seconds), "tests": tests})
 
 
 @pytest.mark.parametrize("tests", SHAPES.values(), ids=SHAPES)
@@ -58,7 +60,7 @@ def test_time_without_a_core_is_not_charged(tests):
 def test_a_program_that_never_gets_a_core_fails_its_row(monkeypatch):
     with pipeline("code") as rewards:
         monkeypatch.setattr(protocol, "backstop_seconds", lambda _: 0.1)
-        result = start(rewards, SHAPES["cases"]).result()
+        result = start(rewards, SHAPES["cases"], seconds=8).result()
     assert result.reward is None
     assert "waiting for its CPU time" in result.errors["it"]
 
@@ -77,14 +79,14 @@ def test_a_sandbox_killed_from_outside_is_run_again(sandbox, victim):
     with open_or_skip(sandbox) as rewards:
         pending = start(rewards, SHAPES["assertions"])
         program = next_program()
-        ancestors = [parent for parent in program.parents() if parent in our_processes()]
+        ancestors = list(takewhile(lambda parent: parent.pid != os.getpid(), program.parents()))
         {"the program": program, "its supervisor": ancestors[0], "the outermost process": ancestors[-1]}[victim].kill()
         assert pending.result().reward == 1
 
 
 def test_a_program_that_is_killed_every_time_fails_its_row():
     with pipeline("code") as rewards:
-        pending, killed = start(rewards, SHAPES["cases"]), []
+        pending, killed = start(rewards, SHAPES["cases"], seconds=8), []
         for _ in range(4):
             killed.append(next_program(killed))
             killed[-1].kill()

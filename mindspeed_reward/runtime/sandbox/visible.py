@@ -4,9 +4,12 @@ import os
 import site
 import sys
 from collections.abc import Iterable
+from glob import glob
 from pathlib import Path
 
-_SYSTEM_PATHS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+_SYSTEM_PATHS = ("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+# Not all of /usr, as container images often keep the project in /usr/src/app.
+_PARTS_OF_USR = ("bin", "sbin", "lib*", "include", "share", "cuda*")
 
 
 def visible_paths() -> list[str]:
@@ -19,7 +22,8 @@ def visible_paths() -> list[str]:
         link = os.path.normpath(os.path.join(os.path.dirname(link), os.readlink(link)))
         parts.add(os.path.dirname(link))
     parts |= {os.path.realpath(part) for part in parts} | set(site.getsitepackages())
-    return with_paths([], [*_SYSTEM_PATHS, *sorted(parts)])
+    usr = [path for root in ("/usr", "/usr/local") for part in _PARTS_OF_USR for path in glob(f"{root}/{part}")]
+    return with_paths([], [*sorted(usr), *_SYSTEM_PATHS, *sorted(parts)])
 
 
 def with_paths(shown: list[str], more: Iterable[str]) -> list[str]:

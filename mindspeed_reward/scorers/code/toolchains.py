@@ -13,7 +13,7 @@ from mindspeed_reward.runtime.sandbox.protocol import ENVIRONMENT, Commands, San
 from mindspeed_reward.scorers.code.languages import GO_ENVIRONMENT, Language
 
 # Only these parts of an installation are shown, as its prefix may be a home folder.
-_PARTS = ("bin", "conf", "include", "lib", "lib64", "libexec", "*-linux-gnu")
+_PARTS = ("bin", "include", "lib", "lib64", "libexec", "*-linux-gnu")
 # What most programs import. Any other package is compiled with the response.
 _GO_PACKAGES = "bufio bytes container/heap container/list fmt io math math/big math/bits os sort strconv strings"
 _SETUP_SECONDS = 600
@@ -62,8 +62,12 @@ class Toolchains:
         folders = [folder for prefix in prefixes for part in _PARTS for folder in glob(str(prefix / part))]
         search_path = dict.fromkeys([*(str(path.parent) for path in found), *ENVIRONMENT["PATH"].split(":")])
         toolchain = Toolchain(folders, {"PATH": ":".join(search_path)})
-        if language.name == "java":  # Distributions keep a JDK's settings here.
-            toolchain.folders += [*glob("/etc/java*"), *glob("/etc/crypto-policies")]
+        if language.name == "java":  # A JDK's settings, and the places to which distributions move them.
+            toolchain.folders += [
+                str(found[0].resolve().parents[1] / "conf"),
+                *glob("/etc/java*"),
+                *glob("/etc/crypto-policies"),
+            ]
         if language.name == "go":
             root, cache = _output_of("go", "env", "GOROOT"), self._build_go_library()
             toolchain.folders += [root, os.path.realpath(root), cache]

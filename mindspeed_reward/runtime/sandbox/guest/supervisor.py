@@ -190,6 +190,7 @@ class Supervisor:
         output, errors, notes, _ = self._finish(streams, statuses, breach)
         self._output_left = self._job["output_bytes"]
         if not breach and statuses[child] == 0:
+            _make_executable(commands["run"][0])
             return None
         lines = (errors or output).splitlines()
         first_error = next((line for line in lines if "error" in line.lower()), "\n".join(lines[:3]))
@@ -280,6 +281,12 @@ def _limits_of(job: dict) -> Limits:
         return limits._replace(address_bytes=processes.own_memory()[0] + job["memory_bytes"])
     # Java, Node and Go reserve far more addresses than they use, and each thread's stack counts as data.
     return limits._replace(data_bytes=job["memory_bytes"] + (4 << 30))
+
+
+def _make_executable(path: str) -> None:
+    """Under Landlock, a linker that runs as our own user may change no file's mode."""
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)) as binary:
+        os.fchmod(binary.fileno(), 0o755)
 
 
 def _first_fault(notes: list[tuple[str, str]]) -> tuple[str, str]:
