@@ -32,7 +32,7 @@ def launch_cases(
     for following in [*later_inputs, None]:
         meter[0] = time.process_time() + children_seconds  # type: ignore[call-overload]
         started = time.monotonic()
-        _, status, usage = os.wait4(os.posix_spawn(command[0], command, environment, setsid=True), 0)
+        _, status, usage = os.wait4(os.posix_spawn(command[0], command, environment, setpgroup=0), 0)
         is_quick = time.monotonic() - started < quick_seconds
         children_seconds += usage.ru_utime + usage.ru_stime
         size = os.fstat(1).st_size
