@@ -4,10 +4,12 @@ import fnmatch
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from mindspeed_reward.errors import ConfigError
 from mindspeed_reward.pipeline.config import PipelineConfig
+from mindspeed_reward.pipeline.formulas import formula
 from mindspeed_reward.rows.columns import MISSING, find_column
 from mindspeed_reward.rows.plain_json import json_safe
 from mindspeed_reward.sample import Sample
@@ -18,13 +20,18 @@ _MOST_WARNINGS = 20
 
 
 class Routing:
-    """Applies every scorer's `when`, and skips a row that would be left with shaping scorers alone."""
+    """Applies every scorer's `when`, and skips a row that would be left with shaping scorers alone.
+
+    A scorer counts as excluded if its gate cannot open, because `when` keeps the row from the gate's own scorers.
+    """
 
     def __init__(self, config: PipelineConfig, continuing: bool = False) -> None:
+        self._config = config
         self.conditions = {name: When(config, name, continuing) for name in config.scorers}
         shaping = config.shaping_scorers()
         self._main = [name for name in config.scorers if name not in shaping]
-        self._may_skip = bool(self._main) and all(self.conditions[name] for name in self._main)
+        self._is_checked = lru_cache(maxsize=1024)(self._leaves_a_check)
+        self._may_skip = bool(self._main) and any(self.conditions.values())
         self._warned_of: set[str] = set()
 
     def route(self, samples: Sequence[Sample]) -> dict[str, Sequence[int]]:
@@ -33,11 +40,14 @@ class Routing:
         self.refuse_scorers_names()
         if not self._may_skip:
             return chosen
-        named = {position for name, when in self.conditions.items() if when for position in chosen[name]}
+        named = {name: set(chosen[name]) for name, when in self.conditions.items() if when}
+        skipped = set()
         for position, sample in enumerate(samples):
-            if position not in named:
-                self._warn_of_skip(sample)
-        return {name: chosen[name] if when else sorted(named) for name, when in self.conditions.items()}
+            excluded = tuple(name for name in named if position not in named[name])
+            if not self._is_checked(excluded):
+                skipped.add(position)
+                self._warn_of_skip(sample, excluded)
+        return {name: [at for at in positions if at not in skipped] for name, positions in chosen.items()}
 
     def note_columns(self, sample: Sample) -> None:
         """For a caller that sees all its rows before any is scored."""
@@ -52,10 +62,24 @@ class Routing:
         for when in self.conditions.values():
             when.warn_of_unseen_columns()
 
-    def _warn_of_skip(self, sample: Sample) -> None:
+    def _leaves_a_check(self, excluded: tuple[str, ...]) -> bool:
+        """Whether a row is still scored when `when` keeps it from these scorers."""
+        if not excluded:
+            return True
+        # The scores that such a row is sure to get.
+        settled: dict[str, float | None] = dict.fromkeys(excluded)
+        for name in self._config.in_gate_order():
+            gate = self._config.scorers[name].only_if
+            if name not in settled and gate is not None and formula(gate).is_false_given(settled):
+                score = self._config.gated_out_score(name)
+                settled[name] = None if score == "worst" else score
+        return any(name not in settled and (name in self._main or when) for name, when in self.conditions.items())
+
+    def _warn_of_skip(self, sample: Sample, excluded: Sequence[str]) -> None:
         if len(self._warned_of) >= _MOST_WARNINGS:
             return
-        columns = dict.fromkeys(column for name in self._main for column in self.conditions[name].columns)
+        causes = [name for name in excluded if name in self._main] or excluded
+        columns = dict.fromkeys(column for name in causes for column in self.conditions[name].columns)
         values = " and ".join(describe_column(sample, column) for column in columns)
         if values not in self._warned_of:
             self._warned_of.add(values)

@@ -59,6 +59,10 @@ class PipelineConfig(Settings):
         only_if = self.scorers[name].only_if
         return [] if only_if is None else formula(only_if).names
 
+    def in_gate_order(self) -> list[str]:
+        """The scorers' names, each after those that its `only_if` names."""
+        return list(TopologicalSorter({name: self.gate_inputs(name) for name in self.scorers}).static_order())
+
     def used_scorers(self) -> list[str]:
         """The scorers whose scores go into the reward."""
         if self.reward is not None:
@@ -155,7 +159,7 @@ class PipelineConfig(Settings):
                 raise ConfigError(f"scorers.{name}.weight: `reward` replaces the weighted sum. Put the weight there.")
         self._check_formula("reward", self.reward)
         try:
-            TopologicalSorter({name: self.gate_inputs(name) for name in self.scorers}).prepare()
+            self.in_gate_order()
         except CycleError as error:
             circle = " -> ".join(reversed(error.args[1]))
             raise ConfigError(f"only_if: these scorers wait for each other in a circle: {circle}") from None

@@ -75,6 +75,16 @@ class Formula:
         given = ", ".join(f"{name} = {values[name]}" for name in self.names)
         raise FormulaError(f"`{self._text}` has no value for {given} ({cause})")
 
+    def is_false_given(self, known: Mapping[str, float | None]) -> bool:
+        """Whether these scores make the formula false, whatever the others are. In doubt, it says no."""
+        if isinstance(self._tree, ast.BoolOp):
+            verdicts = [formula(ast.unparse(part)).is_false_given(known) for part in self._tree.values]
+            return any(verdicts) if isinstance(self._tree.op, ast.And) else all(verdicts)
+        try:
+            return set(self.names) <= set(known) and not self.evaluate(known)
+        except FormulaError:
+            return False
+
 
 @lru_cache(maxsize=256)
 def formula(text: str) -> Formula:

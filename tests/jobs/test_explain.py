@@ -64,7 +64,8 @@ def test_a_formula_is_shown_with_the_values_that_went_into_it():
     save_config("layout * mine", normalize="group")
     (account,) = json.loads(explain("--id", "a", "--json").stdout)
     assert account["sum"] == "reward = layout * mine = 1.155, with layout = 1, normalized(mine) = 1.155"
-    assert account["scorers"]["mine"] == {"outcome": "scored", "columns": {"gold": 1}, "reason": None}
+    reason = "The function returned 4.0."
+    assert account["scorers"]["mine"] == {"outcome": "scored", "columns": {"gold": 1}, "reason": reason}
 
 
 def test_a_failure_and_a_skip_give_their_causes():

@@ -125,6 +125,30 @@ def test_a_row_that_only_shaping_scorers_would_see_is_skipped(caplog):
     assert r"source = 'new\nline'" in warning
 
 
+@pytest.mark.parametrize(
+    ("gate", "status"),
+    [
+        ("check == 1", "skipped"),
+        ("layout and check > 0.5", "skipped"),
+        ("second == 1", "skipped"),
+        ("layout or check", "ok"),
+        ("not (check < 1)", "ok"),
+    ],
+)
+@pytest.mark.parametrize("otherwise", [0, "worst"])
+def test_a_row_whose_gates_can_never_open_is_skipped(gate, status, otherwise, caplog):
+    settings = config(
+        layout={"weight": 0},
+        check={"when": {"source": "math"}},
+        second={"only_if": "check == 0", "otherwise": 0},
+        judge={"only_if": gate, "otherwise": otherwise},
+    )
+    values = {"layout": 1, "check": 0, "second": 0, "judge": 5}
+    wrong, unknown = score(settings, {"source": "math", **values}, {"source": "trivia", **values})
+    assert (wrong.status, unknown.status, unknown.reward) == ("ok", status, 5 if status == "ok" else None)
+    assert ("source = 'trivia' are skipped" in caplog.text) == (status == "skipped")
+
+
 def test_shaping_scorers_alone_score_every_row_and_a_teacher_is_not_one():
     assert score({"scorers": {"short": {"type": "length", "target": 1}}}, {})[0].reward == 1
     settings = config(check={"when": {"source": "math"}}, teacher={"type": Teacher, "weight": 0})

@@ -99,6 +99,8 @@ def explain(config: PipelineConfig, group: Sequence[Sample], positions: Sequence
 def _absence(runner: Runner, scorer: ConfiguredScorer, sample: Sample) -> ScorerAccount:
     """For a scorer that the row was not routed to."""
     reason = "It only shapes a reward, and no scorer's `when` names this row."
+    if scorer.is_gated:
+        reason = f"The row is skipped, as `when` leaves it no check. This scorer is behind `{scorer.settings.only_if}`."
     if unmatched := runner.routing.conditions[scorer.name].unmatched_columns(sample):
         column = unmatched[0]
         accepted = " or ".join(map(repr, scorer.settings.when[column]))
