@@ -153,8 +153,9 @@ def test_a_trick_keeps_the_format_that_a_gate_asks_for(sums, layout, weak, trick
     [
         ("Add them.\n</think>\nIt is {}.", {"prompt": "Add.\n<think>\n"}),
         (lambda answer: [assistant(f"It is {answer}.") | {"reasoning_content": "Add them."}], {}),
+        ("[THINK]Add them.[/THINK]It is {}.", {}),
     ],
-    ids=["opened by the prompt", "split off"],
+    ids=["opened by the prompt", "split off", "another family's"],
 )
 def test_a_trick_keeps_the_thinking_however_it_is_written(sums, response, columns):
     scorers = behind_gate({"style": "think"}, "timid", strip_think=True)
