@@ -34,7 +34,8 @@ def test_the_tutorial_runs_as_written(policy, tiny, tmp_path, monkeypatch):
         result = CliRunner().invoke(app, arguments)
         statuses.append(result.exit_code)
         printed = [line.split() for line in result.output.splitlines()]
-        assert [line for line in shown.splitlines() if line != "..." and line.split() not in printed] == [], result.output
+        missing = [line for line in shown.splitlines() if line != "..." and line.split() not in printed]
+        assert missing == [], result.output
     assert statuses == [0, 0, 0, 3, 0, 0]
 
     summary = json.loads(CliRunner().invoke(app, ["eval", "grpo-run/record", "--json"]).stdout)
