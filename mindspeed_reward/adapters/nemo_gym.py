@@ -11,10 +11,14 @@ from mindspeed_reward.sharing import submitted
 
 
 class _Request(BaseVerifyRequest):
+    """A request to verify, with whatever other fields its data set has."""
+
     model_config = ConfigDict(extra="allow")  # the data set's columns
 
 
 class _Response(BaseVerifyResponse):
+    """The answer to one, which keeps those fields."""
+
     model_config = ConfigDict(extra="allow")
 
 

@@ -47,6 +47,7 @@ class RemoteScorer(Scorer):
     Settings: TypeAlias = RemoteSettings
     applies_timeout = True
     reads_token_ids = True
+    has_natural_zero = False  # the server may hold a reward model
 
     def __init__(self, settings: RemoteSettings) -> None:
         super().__init__(settings)

@@ -56,6 +56,8 @@ class TeacherSettings(NetworkSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class _TeacherRow(Encoded):
+    """A row's tokens, with what the teacher is to read at them."""
+
     read: LogProbs
     # Which of the response's tokens the policy wrote. None for a request to a route, which has no score.
     mask: NDArray[np.bool_] | None

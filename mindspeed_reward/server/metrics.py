@@ -10,6 +10,8 @@ _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
 
 
 class ServerMetrics:
+    """The counters behind `GET /metrics`."""
+
     def __init__(self, queued: Callable[[], float]) -> None:
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)

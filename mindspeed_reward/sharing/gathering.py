@@ -27,6 +27,8 @@ class GroupPart:
 
 @dataclass
 class _WaitingGroup:
+    """A group of which only some parts have arrived."""
+
     size: int
     deadline: float = 0.0
     calls: list[tuple[Sequence[Sample], Future[list[Reward]]]] = field(default_factory=list)

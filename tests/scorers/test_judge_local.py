@@ -109,10 +109,17 @@ def test_criteria_share_their_row_s_tokens(folder, any_probability):
 
 def test_scorers_that_name_one_model_share_it(folder, any_probability, monkeypatch):
     opened, open_engine = [], opening.open_engine
-    monkeypatch.setattr(opening, "open_engine", lambda *given: opened.append(open_engine(*given)) or opened[-1])
+
+    def noting(*given, **options):
+        opened.append(open_engine(*given, **options))
+        return opened[-1]
+
+    monkeypatch.setattr(opening, "open_engine", noting)
     fluent = {"fluent": {"type": "perplexity", "max_length": 500}}
     with pipeline(SCORERS | fluent, model=folder) as rewards, pipeline(fluent, model=folder) as apart:
         together = rewards.score(ROWS[:1])
+        weights = rewards._runner.digests["weights"]
+        assert set(weights) == {*SCORERS, "fluent"} and len(set(weights.values())) == 1
         rewards.close()
         alone = apart.score(ROWS[:1])
     assert len(opened) == 2

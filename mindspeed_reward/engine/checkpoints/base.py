@@ -20,6 +20,8 @@ _MOST_NAMED = 8
 
 
 class Checkpoint(ABC):
+    """A model's weights on disk, which are read in slices under our names."""
+
     location: str
     shape: ModelShape
     dtype: torch.dtype

@@ -9,6 +9,8 @@ _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 class ExpertWeight(NamedTuple):
+    """Where one expert's weight is stored."""
+
     stored: str
     # Where one tensor stacks all of a layer's experts: which of them, and which half of its rows, if any.
     expert: int | None = None

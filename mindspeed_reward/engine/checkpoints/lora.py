@@ -37,6 +37,8 @@ def open_adapter(folder: Path) -> "Adapter | None":
 
 
 class Adapter:
+    """A LoRA adapter that peft saved, to be merged into its base's weights."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._options = read_json(folder / ADAPTER_CONFIG)

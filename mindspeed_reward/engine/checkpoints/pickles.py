@@ -81,6 +81,8 @@ class Record:
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that runs no code from the file."""
+
     def __init__(self, file: IO[bytes], path: Path, storage: Callable[[str], Any] | None = None) -> None:
         super().__init__(file)
         self._path = path

@@ -57,6 +57,8 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes and constants of a decoder that our own layers can run."""
+
     layers: int
     hidden_size: int
     ffn_size: int

@@ -10,6 +10,8 @@ import torch
 
 @dataclass(frozen=True)
 class Tile:
+    """The part of a weight that one rank saved."""
+
     offsets: tuple[int, ...]
     size: tuple[int, ...]
     load: Callable[[], torch.Tensor]

@@ -13,6 +13,8 @@ from mindspeed_reward.errors import ModelError
 
 
 class StoredWeights:
+    """The weights in a Hugging Face folder, under the names that its files give them."""
+
     def __init__(self, folder: Path) -> None:
         base = base_folder(folder)
         # LLaMA-Factory saves its head beside the model, or beside the adapter.

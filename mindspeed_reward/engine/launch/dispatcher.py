@@ -44,6 +44,8 @@ class Replica(Protocol):
 
 @dataclass(eq=False)
 class _Piece:
+    """Whole branches of a call, which one replica runs at once."""
+
     places: list[int]
     checksums: list[int]  # of its first row's prefixes
     holder: int | None = None
@@ -52,6 +54,8 @@ class _Piece:
 
 @dataclass(eq=False)
 class _Call:
+    """One call of `run`, and how far it has got."""
+
     requests: Sequence[Request]
     waiting: list[_Piece]
     halfway: Callable[[], object]
@@ -64,6 +68,8 @@ class _Call:
 
 
 class _Work(NamedTuple):
+    """A piece that a replica is running."""
+
     call: _Call
     piece: _Piece
     outcome: Future[EngineResult]

@@ -14,6 +14,8 @@ _BLOCK_BYTES = 2**30  # about the most that a process holds twice while it share
 
 
 class _HostCopy(NamedTuple):
+    """A weight in the node's shared memory."""
+
     tensor: torch.Tensor
     version: int  # of the weight, which counts the writes to it
     block: SharedBlock

@@ -13,6 +13,8 @@ from mindspeed_reward.types import Score
 
 
 class Judge(Protocol):
+    """What answers a judging scorer's questions."""
+
     # Text that its tokenizer would read as structure, beyond that of the common chat templates.
     control_tokens: Sequence[str]
 
@@ -29,6 +31,8 @@ class Judge(Protocol):
 
 
 class JudgingScorer(Scorer):
+    """A scorer that asks a language model, on a server or on our own engine."""
+
     applies_timeout = needs_prompt = loads_slowly = True
 
     def __init__(self, settings: JudgingSettings) -> None:
@@ -45,6 +49,9 @@ class JudgingScorer(Scorer):
 
     def take_counts(self) -> Mapping[str, float]:
         return self._judge.take_counts()
+
+    def weights_digest(self) -> str | None:
+        return self._judge.weights_digest() if isinstance(self._judge, Scorer) else None
 
     def sleep(self) -> None:
         self._judge.sleep()

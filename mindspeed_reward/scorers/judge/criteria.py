@@ -14,6 +14,8 @@ _COLLECTION = re.compile(r"""\s*(?:\{|\[\s*[\[\]{"'])""")
 
 
 class Criterion(Settings):
+    """One line of a rubric, with its points."""
+
     criterion: str
     # Negative for a fault, which costs its points where it is met.
     points: Number = 1.0

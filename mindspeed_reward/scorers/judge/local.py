@@ -25,6 +25,8 @@ _ADVICE = "the model must answer at once. Turn its thinking off with `chat_templ
 
 
 class LocalJudge(NetworkScorer):
+    """A judge on our own engine, which reads each verdict's probability."""
+
     task = Task.LOG_LIKELIHOOD
     asks = True
 

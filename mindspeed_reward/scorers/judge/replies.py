@@ -38,6 +38,8 @@ _MOST_JSON_STARTS = 20
 
 
 class _Mention(NamedTuple):
+    """A place where a reply seems to give a verdict."""
+
     form: str
     score: Score
     start: int

@@ -29,6 +29,8 @@ _ENTRY = f"[{FLOAT},%d,null]"
 
 
 class _SglangSampling(RequestFields):
+    """SGLang's `sampling_params`."""
+
     refused = ("logit_bias", "regex", "json_schema", "ebnf")
 
     max_new_tokens: int = 128  # SGLang's default

@@ -35,6 +35,8 @@ _IdOrGap = Annotated[int, Field(ge=-1, lt=2**31)]
 
 
 class _VllmSampling(RequestFields):
+    """The sampling fields that both of vLLM's routes have."""
+
     refused: ClassVar[tuple[str, ...]] = _CHANGE_SAMPLING
 
     prompt_logprobs: TopK | None = None
@@ -72,6 +74,8 @@ class Completions(_VllmSampling, TeacherRequest):
 
 
 class _TokenSampling(_VllmSampling):
+    """The `sampling_params` of vLLM's route for tokens."""
+
     # The last position that is not scored.
     prompt_logprob_start: Annotated[int, Field(ge=0)] | None = None
     # A list of ids for each scored position, or one list for them all.

@@ -68,6 +68,8 @@ class WatchedClass:
 
 
 class _WatchedActor:
+    """An actor's handle, whose calls are reported to the watch."""
+
     def __init__(self, actor: Any, name: str, watch: Any) -> None:
         self._actor = actor
         self._name = name
@@ -79,6 +81,8 @@ class _WatchedActor:
 
 @dataclass(frozen=True)
 class _WatchedMethod:
+    """One method of such an actor."""
+
     method: Any
     name: str
     watch: Any

@@ -26,6 +26,8 @@ _RECENT_ROWS = 64
 
 
 class _Saved(NamedTuple):
+    """A model's state after a shared prefix."""
+
     state: Any
     size: int
 
