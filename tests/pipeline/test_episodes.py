@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from mindspeed_reward import Pipeline
-from mindspeed_reward.errors import ConfigError
+from mindspeed_reward.errors import ConfigError, InputError
 from mindspeed_reward.pipeline.record import read_record
 from mindspeed_reward.rows.forms import samples_from_row
 from tests.episodes import TOOLS, assistant, calling, data_url, looking_at, picture, png, result, user
@@ -157,3 +157,20 @@ def test_a_record_gives_back_episodes_and_keeps_an_image_once(tmp_path):
     assert (episode.messages, episode.after, episode.tools) == (EPISODE, EPISODE[-1:], TOOLS)
     assert [sample.images[0].open().getpixel((0, 0)) for sample in pictured] == [(255, 0, 0)] * 3
     assert len(list((tmp_path / "images").iterdir())) == 1
+
+
+def test_calls_depend_on_policy_turns_and_a_format_does_not():
+    def row(first):
+        messages = [user("Hi"), first, user("Go on"), assistant("Done.")]
+        return {"group": "g", "messages": messages, "expected_calls": [{"name": "search", "arguments": {"query": "a"}}]}
+
+    def rewards(kind, **config):
+        with Pipeline({"scorers": {"it": {"type": kind}}, **config}) as pipeline:
+            return [
+                reward.reward for reward in pipeline.score([row(calling("search", query="a")), row(assistant("?"))])
+            ]
+
+    assert rewards("format") == rewards("tool_calls", policy_turns="last") == [0, 0]
+    assert rewards("tool_calls", policy_turns="all") == [1, 0]
+    with pytest.raises(InputError, match="policy_turns"):
+        rewards("tool_calls")

@@ -49,6 +49,7 @@ class FormatScorer(Scorer):
 
     Settings: TypeAlias = FormatSettings
     shapes_only = True
+    reads_every_turn = False
     applies_timeout = True
 
     def __init__(self, settings: FormatSettings) -> None:

@@ -27,6 +27,7 @@ class ToolCallsScorer(Scorer):
 
     Settings: TypeAlias = ToolCallsSettings
     is_check = True
+    reads_every_turn = True
 
     def __init__(self, settings: ToolCallsSettings) -> None:
         super().__init__(settings)
