@@ -22,9 +22,9 @@ ROW = {"prompt": "What is 2 + 2?", "response": "Four."}
 GOOD = completion("Right.\nScore: 8")
 
 
-def judge(url, **settings):
+def judge(url, policy_turns=None, **settings):
     scorer = {"type": "judge", "base_url": f"{url}/v1", "model": "m", "backoff": 0.0001, **settings}
-    return Pipeline.from_config({"scorers": {"a": scorer}})
+    return Pipeline.from_config({"scorers": {"a": scorer}, "policy_turns": policy_turns})
 
 
 def rate(*replies, row=ROW, **settings):

@@ -76,7 +76,7 @@ def test_episodes_that_part_ways_are_each_shown_with_their_own_turns():
         roles, texts = ["user", "assistant"] * 2, ["Book it.", f"{words}?", f"{words}.", f"{words}!"]
         return {"group": "g", "messages": [{"role": r, "content": text} for r, text in zip(roles, texts, strict=True)]}
 
-    _, requests = compare(lambda _: completion("A"), [run("Rome"), run("Oslo")], concurrency=1)
+    _, requests = compare(lambda _: completion("A"), [run("Rome"), run("Oslo")], concurrency=1, policy_turns="last")
     assert "<prompt>\nBook it.\n</prompt>" in requests[0].question
     assert [(text.count("Rome"), text.count("Oslo")) for text in pair_in(requests[0])] == [(3, 0), (0, 3)]
 

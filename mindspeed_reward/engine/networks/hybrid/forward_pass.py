@@ -89,13 +89,21 @@ class HybridPass(ForwardPass):
             cache.index_copy_(0, self._saved, newest.view(-1, *cache.shape[1:]))
         return self._stage.device.convolve(inputs, tails, self._earlier, weight)
 
-    def delta_rule(self, layer: int, *inputs: torch.Tensor) -> torch.Tensor:
+    def delta_rule(
+        self,
+        layer: int,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        log_decays: torch.Tensor,
+        strengths: torch.Tensor,
+    ) -> torch.Tensor:
         """The layer's `DeltaRule`, given all but its states."""
         cache = self._states.states[layer]
         table = cache.new_empty(self._table_size, *cache.shape[1:])
         if len(self._restored):
             torch.index_select(cache, 0, self._restored, out=table[: len(self._restored)])
-        output = self._delta_rule(*inputs, table)
+        output = self._delta_rule(queries, keys, values, log_decays, strengths, table)
         if len(self._saved):
             cache.index_copy_(0, self._saved, table.index_select(0, self._saved_states))
         return output
