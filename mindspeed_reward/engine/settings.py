@@ -17,9 +17,13 @@ _NOT_TEMPLATE_VARIABLES = {
 class Layout(Settings):
     """Tensor, pipeline, context, data and expert parallel sizes."""
 
+    # The devices that split each layer.
     tp: int = Field(default=1, ge=1)
+    # The stages that split the layers between them.
     pp: int = Field(default=1, ge=1)
+    # The devices that split a micro-batch's tokens.
     cp: int = Field(default=1, ge=1)
+    # The replicas. Each is a copy of the model, on tp x pp x cp devices.
     dp: int = Field(default=1, ge=1)
     # The replicas, out of dp, that split the experts between them.
     ep: int = Field(default=1, ge=1)
@@ -65,7 +69,9 @@ class EngineSettings(Settings):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     # `auto` is the checkpoint's own on an accelerator, and float32 on a CPU.
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    # `auto` is an NPU or a GPU if there is one, and else the CPU.
     device: Literal["auto", "cpu", "npu", "cuda"] = "auto"
+    # Whose layers run the model. `auto` is Megatron for the families that we have tuned.
     engine: Literal["auto", "megatron", "transformers"] = "auto"
     # {tp, pp, cp, dp, ep}, each 1 unless given.
     parallel: Layout = Layout()

@@ -237,3 +237,11 @@ def test_the_questions_own_sum_is_no_answer(question, gold, restated):
     with pipeline("math", workers=1) as rewards:
         results = rewards.score([{"prompt": prompt, "responses": responses, "answer": gold}])
     assert [result.reward for result in results] == [0, 0, 1, 1]
+
+
+def test_the_manuals_table_of_types_holds(rewards):
+    page = (Path(__file__).parents[2] / "docs" / "checks.md").read_text(encoding="utf-8")
+    examples = re.findall(r"\| `([^`]+)` \| `([^`]+)` \| `([^`]+)` \|", page)
+    assert len(examples) > 5
+    for gold, right, wrong in examples:
+        assert [score_one(rewards, rf"\boxed{{{text}}}", answer=gold).reward for text in (right, wrong)] == [1, 0], gold
