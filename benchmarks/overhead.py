@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 from mindspeed_reward import Pipeline
+from mindspeed_reward.scorers.answers.boxes import last_boxes
 from mindspeed_reward.scorers.answers.finding import find_answer
-from mindspeed_reward.scorers.format.rules import has_box
 from mindspeed_reward.scorers.math.arithmetic import PreciseArithmetic
 from mindspeed_reward.scorers.math.checking import Comparison
 from mindspeed_reward.scorers.math.reading import IN_NUMBERS
@@ -34,7 +34,8 @@ def main() -> None:
     def check(row: dict[str, str]) -> float:
         answer = find_answer(row["response"], IN_NUMBERS)
         is_right = Comparison(answer, [row["answer"]], row["prompt"]).verdict(arithmetic).value if answer.texts else 0
-        return is_right + has_box(row["response"])
+        boxes = last_boxes(row["response"])
+        return is_right + bool(boxes and boxes.contents)
 
     with Pipeline.from_config(CONFIG) as rewards:
         contenders = {

@@ -11,7 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from mindspeed_reward.tokens.ids import Image, Tokens
+from mindspeed_reward.tokens.ids import ProcessedImage, Tokens
 
 
 class Task(Enum):
@@ -61,7 +61,7 @@ class Request:
 
     tokens: Tokens
     read: Head | LogProbs | Candidates = Head()
-    images: Sequence[Image] = ()  # in order, they fill the places of `EngineInfo.image_token`
+    images: Sequence[ProcessedImage] = ()  # in order, they fill the places of `EngineInfo.image_token`
     reusable: int | None = None  # the leading tokens that later calls may share, which are cached; None for all
     pair_start: int | None = None  # for an encoder that reads a pair of texts: where the second begins
 
@@ -136,5 +136,5 @@ class TrialInputs(Protocol):
     def conversation(self, vocab_size: int) -> Tokens | None:
         """A short question and its answer under the model's template, or None if it cannot be written."""
 
-    def picture(self, image_token: int) -> tuple[Image, list[int]]:
+    def picture(self, image_token: int) -> tuple[ProcessedImage, list[int]]:
         """A small picture and its tokens. Raises if the model's processor cannot prepare one."""

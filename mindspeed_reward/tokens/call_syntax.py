@@ -118,6 +118,7 @@ class _PairCalls(CallSyntax):
         # Without quotes, a value runs up to the text that the template writes after it.
         self._quote = before_text.removeprefix(before_number) if before_text.startswith(before_number) else ""
         self._has_escapes = f"{VALUE}\\n" not in write({KEY: f"{VALUE}\\n"})
+        self._wrapper = _wrapper(write, before_text)
         says_type = not self._quote and before_text != before_number
         text_mark = loosely(before_text) if says_type else _NOTHING
         self._key = re.compile(rf"{_KEY}(?:(?P<is_text>{text_mark})|{loosely(before_number)})")
@@ -139,6 +140,8 @@ class _PairCalls(CallSyntax):
             if self._quote:
                 value, end = read_literal(text, key.end(), self._quote, self._has_escapes)
                 following = _matched(self._after_value.match(text, end))
+            elif wrapped := self._wrapper.match(text, key.end()):
+                value, following = wrapped["text"], _matched(self._after_value.match(text, wrapped.end()))
             else:
                 following = _matched(self._after_value.search(text, key.end()))
                 value = text[key.end() : following.start()]
@@ -163,6 +166,16 @@ def learn_calls(write: Write) -> CallSyntax | None:
         ending = _ending(one[end:], gap and gap.partition(other_name)[0])
         return _JsonCalls(one.partition(name)[0], _part(one[:start], name), ending, name_is_in_id=name == CALL_ID)
     return None
+
+
+def _wrapper(write: Write, before_text: str) -> re.Pattern[str]:
+    """What a template puts around a text that holds markup, as MiniCPM's puts `<![CDATA[` and `]]>`."""
+    plain, with_markup = write({KEY: VALUE}), write({KEY: f"{VALUE}<&\n{OTHER_VALUE}"})
+    opener = _part(with_markup, KEY, VALUE).removeprefix(before_text)
+    closer = _part(with_markup, OTHER_VALUE).removesuffix(_part(plain, VALUE))
+    if not (opener and closer):
+        return re.compile(_NOTHING)
+    return re.compile(f"{re.escape(opener)}(?P<text>.*?){re.escape(closer)}", re.DOTALL)
 
 
 def _objects_with_arguments(text: str) -> Iterator[tuple[int, int, Mapping[str, Any]]]:

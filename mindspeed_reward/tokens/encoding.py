@@ -17,7 +17,7 @@ from mindspeed_reward.messages import Message, has_media
 from mindspeed_reward.rows.media import with_images
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.tokens import loading
-from mindspeed_reward.tokens.ids import Image, Tokens, common_length
+from mindspeed_reward.tokens.ids import ProcessedImage, Tokens, common_length
 from mindspeed_reward.tokens.long_texts import count_tokens, in_batches, start_of_ending
 from mindspeed_reward.tokens.templating import ChatTemplate, transcript
 from mindspeed_reward.tokens.turn_cuts import TurnCuts
@@ -46,7 +46,7 @@ class Encoded:
     unseen: int = 0
     # Where it is read, if not at its last token.
     positions: Sequence[int] | None = None
-    images: Sequence[Image] = ()
+    images: Sequence[ProcessedImage] = ()
     # The leading tokens that its group shares, if others of the group came with it.
     reusable: int | None = None
 
@@ -138,8 +138,6 @@ class Encoder:
             return []
         if self._processor is None or self._asks:
             raise EncodingError("this row has an image, and this model reads only text")
-        if sample.context_error:
-            raise EncodingError(sample.context_error)
         return [self._processor.prepare(image) for image in sample.images]
 
     def _finish(self, draft: _Draft, known: dict[bool, dict[str, Tokens]] | None) -> Encoded:
@@ -183,6 +181,8 @@ class Encoder:
         return cut
 
     def _draft(self, sample: Sample) -> _Draft:
+        if sample.context_error:
+            raise EncodingError(sample.context_error)
         finished = self._finished(sample)
         if sample.response_ids is not None and (finished is None or finished.startswith(sample.templated or "")):
             prompt = _as_ids(() if sample.prompt_ids is None else sample.prompt_ids)
@@ -197,8 +197,6 @@ class Encoder:
             return self._question(sample)
         if sample.response is None:
             raise EncodingError("this row has no response")
-        if sample.context_error:
-            raise EncodingError(sample.context_error)
         prompt_turns, response_turns = sample.prompt_messages, sample.response_messages
         if sample.images:
             turns = with_images(prompt_turns + response_turns, sample.images)

@@ -14,7 +14,7 @@ TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 @dataclass(frozen=True, eq=False)
-class Image:
+class ProcessedImage:
     """One picture, as the model's processor prepared it. Rows that show the same picture should share this object."""
 
     key: bytes  # a digest of the content: equal keys share their tokens, and others never do

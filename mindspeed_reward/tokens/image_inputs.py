@@ -11,7 +11,7 @@ from transformers import AutoProcessor
 from mindspeed_reward import images
 from mindspeed_reward.errors import InputError, ModelError, first_line
 from mindspeed_reward.model_folders import folder_with, quiet_transformers
-from mindspeed_reward.tokens.ids import TOKEN_TYPES, Image
+from mindspeed_reward.tokens.ids import TOKEN_TYPES, ProcessedImage
 
 _REMEMBERED = 8  # a prepared picture can take 50 MB
 
@@ -22,7 +22,7 @@ def load_processor(folder: Path) -> Any:
 
 
 class Prepared(NamedTuple):
-    image: Image
+    image: ProcessedImage
     text: str  # what stands in the place of the template's mark
 
 
@@ -67,7 +67,7 @@ class ImageProcessor:
             raise InputError(f"the row has {len(pictures)} images, but its text has {self._mark} {len(rest)} times")
         return first + "".join(picture.text + after for picture, after in zip(pictures, rest, strict=False))
 
-    def sample_picture(self) -> tuple[Image, list[int]]:
+    def sample_picture(self) -> tuple[ProcessedImage, list[int]]:
         """Noise that is quick to encode, and its tokens."""
         import PIL.Image
 
@@ -99,4 +99,4 @@ class ImageProcessor:
         if any((inputs.pop(name)[0] != is_image).any() for name in TOKEN_TYPES if name in inputs):
             raise InputError("this model's processor gives its tokens types that we cannot reproduce")
         text = self._processor.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-        return Prepared(Image(key.encode(), int(is_image.sum()), inputs), text)
+        return Prepared(ProcessedImage(key.encode(), int(is_image.sum()), inputs), text)

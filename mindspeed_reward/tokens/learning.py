@@ -70,7 +70,11 @@ class Learner:
         thinking = tuple(dict.fromkeys(own)) or OTHER_THINKING
         self._cut_header_at([marker for pair in (*thinking, THINKING_MARKERS[0]) for marker in pair])
         user, after_answer = self._user_frame()
-        frames = [frame for frame in (user, self._tool_frame()) if frame]
+        tool = self._tool_frame()
+        # Where nothing tells a result from a user's turn, the policy saw a user's turn.
+        if user and tool and (user.opener, user.closer) == (tool.opener, tool.closer):
+            tool = tool._replace(role="user") if tool.stop != user.stop else None
+        frames = [frame for frame in (user, tool) if frame]
         framing = Framing(self._header, frames, self._end_tokens, self._controls.specials, has_channels)
         self._end_tokens = framing.end_tokens
         before_answer = self._answered.partition(ANSWER)[0][len(self._lead) :]

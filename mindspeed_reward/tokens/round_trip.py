@@ -10,7 +10,7 @@ from mindspeed_reward.tokens.probes import THINKING_SWITCHES, Prober, Turn, resu
 from mindspeed_reward.tokens.syntax import Syntax
 
 _THOUGHT, _SAID, _HEARD, _LAST = "Is it 3?\nNo.", "It may be 4.", "Try 41 + 1.", "So it is 42."
-_ARGUMENTS = {"city": "Oslo, Norway", "days": 3}
+_ARGUMENTS = {"city": "Oslo, Norway", "days": 3, "note": "a < b & c\nd"}
 
 
 def round_trip_failure(syntax: Syntax, prober: Prober) -> str | None:

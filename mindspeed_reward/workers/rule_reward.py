@@ -93,9 +93,7 @@ def rule_step(megatron_config: Any, rl_config: Any, generate_config: Any, tokeni
     config = None if config_weight is None else _reward_config()
     verifiers = verifier_config(weights, config, getattr(rl_config, "is_multimodal", False))
 
-    reader = RowReader(
-        megatron_config, rl_config, generate_config, tokenizer, ["prompts"], reads_images=config is not None
-    )
+    reader = RowReader(megatron_config, rl_config, generate_config, tokenizer, ["prompts"], text_only=config is None)
     workers = sum(node["Alive"] for node in ray.nodes()) if ray.is_initialized() else 1
     rows = (getattr(megatron_config, "global_batch_size", None) or 0) * getattr(rl_config, "n_samples_per_prompt", 1)
     # Under PPO the dock never answers a request for whole groups, unless it names their rows.

@@ -79,7 +79,7 @@ def test_every_config_loads_and_fills_its_nodes(path):
         (["launch_70b.sh"], "+ ray start --block --head --node-ip-address=HEAD_ADDRESS"),
         (["launch_70b.sh", "--node-rank=1", "--head", "n0", "--device", "cuda"], "--address=n0:6379 --num-gpus=8"),
         (["launch_8b.sh", "--interface", "eth1", "train", "touch", "ran"], "HCCL_SOCKET_IFNAME=eth1"),
-        (["install_ascend.sh"], "--no-deps torch==2.7.1 torch-npu==2.7.1 megatron-core==0.12.1"),
+        (["install_ascend.sh"], "--no-deps torch==2.7.1 torch-npu==2.7.1.post2 megatron-core==0.12.1"),
     ],
 )
 def test_a_dry_run_prints_and_does_nothing(launch, tmp_path, arguments, expected):

@@ -19,7 +19,7 @@ from mindspeed_reward.engine.launch import opening
 from mindspeed_reward.engine.launch.beside import RankBesideHost
 from mindspeed_reward.engine.launch.ranks import Hardware, RankGroup
 from mindspeed_reward.engine.launch.replicas import ReplicaPool
-from mindspeed_reward.engine.networks.tuned.layers import PrefixTreeLayer
+from mindspeed_reward.engine.networks.tuned.layers import GatedMlp
 from mindspeed_reward.engine.replica import build_replica
 from mindspeed_reward.errors import ConfigError, ModelError, RankError
 from mindspeed_reward.runtime.cancellation import Cancellation, Cancelled
@@ -105,14 +105,14 @@ def test_every_family_matches_transformers_at_every_layout(folders, parallel):
 
 def short_of_memory(build, device, place, asleep):
     """Only one rank runs out, between two of a layer's collectives."""
-    feed_forward = PrefixTreeLayer._feed_forward
+    feed_forward = GatedMlp.forward
 
-    def with_room_for_90_tokens(layer, states):
+    def with_room_for_90_tokens(mlp, states, residual):
         if place.rank == 1 and len(states) > 90:
             torch.empty(2**60, dtype=torch.uint8)
-        return feed_forward(layer, states)
+        return feed_forward(mlp, states, residual)
 
-    PrefixTreeLayer._feed_forward = with_room_for_90_tokens
+    GatedMlp.forward = with_room_for_90_tokens
     return build(device, place)
 
 
@@ -125,17 +125,17 @@ def test_log_likelihoods_are_exact_when_one_of_four_ranks_runs_out_of_memory(tmp
 
 
 def slow_while_present(marker, build, device, place, asleep):
-    feed_forward = PrefixTreeLayer._feed_forward
+    feed_forward = GatedMlp.forward
 
-    def slowly(layer, states):
+    def slowly(mlp, states, residual):
         if marker.exists():
             with marker.open("a") as layers:
                 layers.write(".")
             time.sleep(0.5)
-        return feed_forward(layer, states)
+        return feed_forward(mlp, states, residual)
 
     engine = build(device, place)
-    PrefixTreeLayer._feed_forward = slowly
+    GatedMlp.forward = slowly
     return engine
 
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from mindspeed_reward.engine.interface import Candidates, Head, Request, Task
-from mindspeed_reward.engine.networks.tuned.layers import PrefixTreeLayer
+from mindspeed_reward.engine.networks.tuned.layers import GatedMlp
 from mindspeed_reward.engine.packing.budget import TokenBudget
-from mindspeed_reward.tokens.ids import Image
+from mindspeed_reward.tokens.ids import ProcessedImage
 from tests.engine.rows import (
     assert_candidates_exact,
     assert_positions_exact,
@@ -35,7 +35,7 @@ def test_a_request_that_cannot_be_read_fails_alone(tiny):
         "outside the row's 5 tokens": Request(tokens, Head([5])),
         "nothing to read": Request(tokens, Head([])),
         "need a language model": Request(tokens, Candidates([1])),
-        "cannot see": Request(tokens, images=[Image(b"cat", 1, {})]),
+        "cannot see": Request(tokens, images=[ProcessedImage(b"cat", 1, {})]),
     }
     result = engine_for(tiny("llama")).run([*causes.values(), Request(tokens)])
     assert [cause in result.errors[place] for place, cause in enumerate(causes)] == [True] * 4
@@ -43,15 +43,15 @@ def test_a_request_that_cannot_be_read_fails_alone(tiny):
 
 
 def test_the_budget_recovers_once_memory_is_back(tiny, monkeypatch):
-    feed_forward, sizes, room = PrefixTreeLayer._feed_forward, [], [150]
+    feed_forward, sizes, room = GatedMlp.forward, [], [150]
 
-    def within_room(layer, states):
+    def within_room(mlp, states, residual):
         if len(states) > room[0]:
             torch.empty(2**60, dtype=torch.uint8)
         sizes.append(len(states))
-        return feed_forward(layer, states)
+        return feed_forward(mlp, states, residual)
 
-    monkeypatch.setattr(PrefixTreeLayer, "_feed_forward", within_room)
+    monkeypatch.setattr(GatedMlp, "forward", within_room)
     engine = engine_for(tiny("llama"), token_budget=400, cache_mb=0)
     rows = [np.full(50, token, np.int32) for token in range(8)]
     assert not engine.run(last_tokens(rows)).errors

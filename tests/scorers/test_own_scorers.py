@@ -33,7 +33,7 @@ def test_the_manuals_scorers_work_from_a_file_and_in_another_process(tmp_path):
     assert len(EXAMPLE.splitlines()) <= 20
     (tmp_path / "my_scorers.py").write_text(EXAMPLE)
     scorers = (
-        "{polite: {type: 'my_scorers.py:Polite', word: thanks, weight: 2}, short: {type: 'my_scorers.py:Shortest'}}"
+        "{mentions: {type: 'my_scorers.py:Mentions', word: thanks, weight: 2}, short: {type: 'my_scorers.py:Shortest'}}"
     )
     (tmp_path / "rewards.yaml").write_text(f"scorers: {scorers}")
     script = (
@@ -51,13 +51,13 @@ def test_a_separately_installed_package_is_found_by_its_entry_point(tmp_path, mo
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*install, "--target", tmp_path / "site", source], check=True)
     monkeypatch.syspath_prepend(tmp_path / "site")
-    for name in ("polite", "my_scorers:Polite"):
+    for name in ("mentions", "my_scorers:Mentions"):
         with pipeline(name, word="thanks") as rewards:
             assert [reward.reward for reward in rewards.score([ROW])] == [1, 0, 1]
     with pytest.raises(ConfigError, match=r"scorers\.it\.wrod: unknown key; the nearest known one is 'word'"):
-        pipeline("polite", wrod="thanks")
-    with pytest.raises(ConfigError, match="the nearest is 'polite'"):
-        pipeline("polit")
+        pipeline("mentions", wrod="thanks")
+    with pytest.raises(ConfigError, match="the nearest is 'mentions'"):
+        pipeline("mention")
 
 
 @pytest.mark.parametrize(

@@ -153,12 +153,19 @@ def test_thinking_that_only_the_vocabulary_or_a_response_template_shows():
     assert read(tokenizer, prompt, "<a>it is 3<b>42<eos>").final_answer.text == "42"
 
 
+ESCAPED_CALLS = (
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}{% for k, v in c.function.arguments.items() %}"
+    "<key>{{ k }}</key><value>{{ v | e }}</value>{% endfor %}</call>{% endfor %}"
+)
+
+
 @pytest.mark.parametrize(
     ("in_turn", "cue", "reason"),
     [
         ("{{ raise_exception('Never.') }}", "", "refuses a conversation of one user turn \\(Never"),
         ("", "<|muse|>", "begins the policy's turn with <\\|muse\\|>"),
         ("{% for c in m.tool_calls or [] %}{{ c.function.arguments.values() | join(' ') }}{% endfor %}", "", "call"),
+        (ESCAPED_CALLS, "", "a &lt; b &amp; c"),
     ],
 )
 def test_a_template_that_cannot_be_read_back_is_refused_with_the_reason(in_turn, cue, reason):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mindspeed_reward.sample import Sample
 from mindspeed_reward.tokens.encoding import Encoder, EncodingError
-from mindspeed_reward.tokens.ids import Image, Tokens
+from mindspeed_reward.tokens.ids import ProcessedImage, Tokens
 from mindspeed_reward.tokens.loading import model_tokenizer
 
 _CONVERSATION = Sample(0, prompt="What is the capital of France?", response="The capital of France is Paris.")
@@ -24,7 +24,7 @@ class FolderTrialInputs:
         (row,) = encoder.encode([_CONVERSATION])
         return None if isinstance(row, EncodingError) else row.tokens
 
-    def picture(self, image_token: int) -> tuple[Image, list[int]]:
+    def picture(self, image_token: int) -> tuple[ProcessedImage, list[int]]:
         from mindspeed_reward.tokens.image_inputs import ImageProcessor
 
         return ImageProcessor(self.folder, image_token).sample_picture()

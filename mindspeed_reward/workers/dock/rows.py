@@ -67,7 +67,7 @@ class RowReader:
     """Turns a dispatch into samples that hold the policy's tokens, the row's columns and its images.
 
     `tokenizer` is the policy's. With none, a column of tokens stays a list of ids. `prompt_columns` is either
-    `prompts`, or `input_ids` and `prompt_length`.
+    `prompts`, or `input_ids` and `prompt_length`. With `text_only`, neither images nor masks are asked for.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class RowReader:
         tokenizer: Any,
         prompt_columns: Sequence[str],
         *,
-        reads_images: bool = True,
+        text_only: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         added_tokens = getattr(tokenizer, "added_tokens_decoder", {})
@@ -87,12 +87,13 @@ class RowReader:
         self._group_size = getattr(rl_config, "n_samples_per_prompt", None) or 1
         self._is_multimodal = bool(getattr(rl_config, "is_multimodal", False))
         self._limits = LengthLimits.from_configs(rl_config, generate_config)
-        self._reads_images = reads_images
+        self._reads_images = not text_only
         self._data_columns = data_columns(megatron_config, rl_config)
         # The columns that a row must have before the worker takes it.
         self.columns = [*prompt_columns, "responses", "response_length", *self._data_columns]
         additional_keys = getattr(megatron_config, "dataset_additional_keys", None) or ()
-        if getattr(rl_config, "multi_turn_enable", False) or MASK in additional_keys:
+        promises_masks = getattr(rl_config, "multi_turn_enable", False) or MASK in additional_keys
+        if promises_masks and not text_only:
             self.columns.append(MASK)
 
     def check_docks(self, docks: Docks) -> None:

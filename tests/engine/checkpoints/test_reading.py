@@ -150,7 +150,7 @@ def test_a_release_with_transformer_engines_names_and_no_arguments(copy_of):
     edit(folder, change)
     (folder / "iter_0000001").rename(folder / "release")
     (folder / "latest_checkpointed_iteration.txt").write_text("\ufeffrelease\r\n")
-    assert_holds_the_originals(folder, source)
+    assert_holds_the_originals(folder, source, rotary_base=5e5)
     with pytest.raises(ModelError, match="saved without its arguments"):
         open_megatron_checkpoint(folder)
 
@@ -170,7 +170,7 @@ def test_expert_ranks_are_not_taken_for_stages(copy_of, name):
     for path in list(folder.glob("*/mp_rank_*")):
         shutil.copytree(path, f"{path}_001")
         path.rename(f"{path}_000")
-    assert_holds_the_originals(folder, source)
+    assert_holds_the_originals(folder, source, rotary_base=5e5)
 
 
 def test_tensors_as_torch_npu_saves_them(copy_of, monkeypatch):

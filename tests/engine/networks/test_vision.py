@@ -13,7 +13,7 @@ from mindspeed_reward.jobs.fit.classifier import save_classifier
 from mindspeed_reward.jobs.fit.job import fit
 from mindspeed_reward.scorers.neural.network import NetworkSettings
 from mindspeed_reward.scorers.neural.trial_inputs import FolderTrialInputs
-from mindspeed_reward.tokens.ids import Image
+from mindspeed_reward.tokens.ids import ProcessedImage
 from tests.engine.networks.seeing import picture, reference_states, save_gemma, save_idefics
 from tests.engine.rows import assert_exact, engine_for
 from tests.tiny_models import _randomise
@@ -111,7 +111,7 @@ def test_qwens_tokens_keep_their_places_in_the_grid(tmp_path, monkeypatch, caplo
 
     def prepared(seed):
         inputs = transformers.Qwen2VLImageProcessor()(images=[picture(seed, 112, 84)], return_tensors="np")
-        return Image(bytes([seed]), 12, dict(inputs)), [start, *[pad] * 12, end]
+        return ProcessedImage(bytes([seed]), 12, dict(inputs)), [start, *[pad] * 12, end]
 
     monkeypatch.setattr(FolderTrialInputs, "picture", lambda *_: prepared(0))
     requests, expected = [], []

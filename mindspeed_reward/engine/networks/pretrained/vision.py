@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mindspeed_reward.engine.interface import Request
-from mindspeed_reward.tokens.ids import TOKEN_TYPES, Image
+from mindspeed_reward.tokens.ids import TOKEN_TYPES, ProcessedImage
 
 _REMEMBERED = 16
 
@@ -54,7 +54,7 @@ class Vision:
             first_row += end - start
         return {"inputs_embeds": embeddings, "position_ids": positions}
 
-    def encoded(self, image: Image) -> torch.Tensor:
+    def encoded(self, image: ProcessedImage) -> torch.Tensor:
         features = self._features.pop(image.key, None)
         if features is None:
             encode = self._backbone.get_image_features
@@ -79,7 +79,9 @@ class Vision:
         is_image = torch.from_numpy(request.tokens == self.image_token).to(self._backbone.device, torch.long)
         return dict.fromkeys(TOKEN_TYPES, is_image[None])
 
-    def _tensors(self, images: Sequence[Image], wanted: Callable[[str], bool] = bool) -> dict[str, torch.Tensor]:
+    def _tensors(
+        self, images: Sequence[ProcessedImage], wanted: Callable[[str], bool] = bool
+    ) -> dict[str, torch.Tensor]:
         # Idefics lays a row's tiles along the second dimension, and other families their images along the first.
         axis = int("pixel_attention_mask" in images[0].inputs)
         tensors = {}
