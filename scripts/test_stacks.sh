@@ -50,7 +50,7 @@ build() {
   local install=("$prefix/bin/python" -m pip install --quiet --no-compile)
   "${install[@]}" "torch==$torch" "${pins[@]}" accelerate einops hypothesis peft pytest pytest-timeout
   # Megatron's dependencies are for training on CUDA. The tests only read TRL's chat templates.
-  "${install[@]}" --no-deps "megatron-core==$megatron" "trl==1.21.*"
+  "${install[@]}" --no-deps "megatron-core==$megatron" "trl<1.22"
   "$prefix/bin/python" scripts/install_beside.py dock images parquet serve
   echo "$wanted" >"$prefix/built"
 }
