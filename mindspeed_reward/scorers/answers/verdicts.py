@@ -25,6 +25,8 @@ class Verdict(NamedTuple):
     # How each side was read, as a phrase such as "the number 5 with the unit km".
     gold: str
     given: str
+    # The part of an unmarked response that was taken as its answer.
+    taken: str = ""
 
 
 def shown(text: str) -> str:
@@ -45,6 +47,8 @@ def no_answer(gold: str) -> Score:
 def as_score(verdict: Verdict, answer: Answer, /, **extras: str) -> Score:
     """`extras` are added to the usual ones, or replace them."""
     result = {1.0: "they match", 0.0: "they differ"}.get(verdict.value, f"they match by {verdict.value:.2f}")
+    if verdict.rule == "hedge":
+        result = "it earns nothing, as it does not stand by one answer"
     reason = (
         f"The gold was read as {verdict.gold}. The answer was found {_PLACES[answer.source]} and read as "
         f"{verdict.given}. By the rule `{verdict.rule}`, {result}."

@@ -44,7 +44,8 @@ def score_report(report: JobReport, tests: Tests, accepted: set[int], job: Job) 
     # Full marks are for a clean run alone.
     total = report.total or 0
     has_share = job.keep_going and failure.outcome not in _BREACHES and passed < total
-    count = f"Tests passed: {passed} of {total}." if total else ""
+    until = "" if job.keep_going or total == 1 else " before the first failure"
+    count = f"Tests passed{until}: {passed} of {total}." if total else ""
     reason = " ".join(filter(None, [count, *_explain(failure, tests)]))
     return Score(passed / total if has_share else 0.0, extras=extras, reason=reason)
 

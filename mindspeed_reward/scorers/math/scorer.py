@@ -126,7 +126,8 @@ class MathScorer(Scorer):
 
 
 def _scored(verdict: Verdict, answer: Answer, **extras: str) -> Score:
-    return as_score(verdict, answer, answer=shown(", ".join(answer.texts).removesuffix(".")), **extras)
+    text = verdict.taken or ", ".join(answer.texts).removesuffix(".")
+    return as_score(verdict, answer, answer=shown(text), **extras)
 
 
 def _described(golds: list[Gold]) -> str:
