@@ -45,7 +45,7 @@ build() {
     conda=$(type -P micromamba mamba conda | head -n 1 || true)
     [[ -n $conda ]] || refuse "this needs micromamba, mamba or conda on the PATH."
     "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-      "python=$python" "pytorch=$torch=cpu*" "numpy<2" pip
+      "python=$python" "pytorch=$torch=cpu*" "torchvision=*=cpu*" "numpy<2" pip
   fi
   local install=("$prefix/bin/python" -m pip install --quiet --no-compile)
   "${install[@]}" "torch==$torch" "${pins[@]}" accelerate einops hypothesis peft pytest pytest-timeout

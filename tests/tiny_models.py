@@ -79,7 +79,10 @@ def tiny_tokenizer(*, encoder=False, chat_template=CHAT_TEMPLATE):
             sep_token="<eos>",
             **special,
         )
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=chat_template, **special)
+    inputs = ["input_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, model_input_names=inputs, chat_template=chat_template, **special
+    )
 
 
 def save_tiny_model(

@@ -40,7 +40,22 @@ def load_config(folder: Path) -> Any:
     if not (folder / "config.json").is_file():
         raise ModelError(f"{folder} has no config.json. Give the folder of a model in transformers' format.")
     with refusing_failures(folder):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if transformers.__version__.startswith("4."):
+        _apply_rope_parameters(config.get_text_config(), folder)
+    return config
+
+
+def _apply_rope_parameters(config: Any, folder: Path) -> None:
+    """transformers 5 saves the rotary settings under this key. Version 4 would ignore it, and use its defaults."""
+    if not (saved := dict(getattr(config, "rope_parameters", None) or {})):
+        return
+    if "rope_theta" not in saved or not hasattr(config, "rope_theta"):
+        raise ModelError(f"{folder} has rope_parameters that transformers 4 cannot apply. Install transformers 5.")
+    config.rope_theta = saved.pop("rope_theta")
+    if "partial_rotary_factor" in saved:
+        config.partial_rotary_factor = saved.pop("partial_rotary_factor")
+    config.rope_scaling = None if saved in ({}, {"rope_type": "default"}) else saved
 
 
 def is_decoder(config: Any) -> bool:

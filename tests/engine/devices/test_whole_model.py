@@ -33,11 +33,11 @@ from tests.tiny_models import FAMILIES, reference_scores, save_tiny_model
 PROMPT = list(range(10, 70))
 ROWS = [PROMPT + [100 + response] * (3 + 9 * response) for response in range(5)] + [PROMPT, [7]]
 # YaRN scales cosines by 1.14 here, and the NPU's operator is defined only up to 1. Its model asserts that.
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e6}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 MODELS = {
-    "yarn": ("qwen3", {"rope_scaling": YARN}),
+    "yarn": ("qwen3", {"rope_scaling": dict(YARN), "rope_theta": 1e6}),
     "window": ("mistral", {}),
-    "hybrid": ("qwen3_5", {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}}),
+    "hybrid": ("qwen3_5", {"rope_parameters": YARN | {"rope_theta": 1e6, "partial_rotary_factor": 0.25}}),
 }
 DTYPES = pytest.mark.parametrize("dtype", list(TOLERANCES), ids=str)
 

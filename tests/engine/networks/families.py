@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from tests.tiny_models import _randomise
 
@@ -75,6 +76,7 @@ FROM_STATES = {
     "bloom": _NO_GROUPS,
 }
 LONGROPE = {"rope_scaling": _LONGROPE, "original_max_position_embeddings": 90}
+IS_BEFORE_5_11 = Version(transformers.__version__) < Version("5.11")
 IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 # There these cannot run on the tree, or from states, so they take the next way.
 FROM_STATES_IN_4 = ("gpt2", "granitemoe", "olmoe", "opt", "stablelm")

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from mindspeed_reward.engine.networks.pretrained.tree import TreeNetwork
 from tests.engine.networks.families import (
     FROM_STATES,
     FROM_STATES_IN_4,
+    IS_BEFORE_5_11,
     IS_TRANSFORMERS_4,
     LONGROPE,
     ON_THE_TREE,
@@ -25,7 +28,7 @@ from tests.engine.rows import (
     outputs_of,
     tree_of_rows,
 )
-from tests.tiny_models import reference_features, reference_scores
+from tests.tiny_models import reference_features, reference_scores, save_tiny_model
 
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 PROMPT, RESPONSE = 60, 20
@@ -45,6 +48,8 @@ def test_every_family_is_exact_cold_and_from_the_cache_and_computes_a_prompt_onc
         if family == "gemma3_text":
             pytest.skip("transformers 4 finds none of this language model's weights for its backbone, so it is refused")
         kind = PaddedNetwork if family in PADDED_IN_4 else StateNetwork if family in FROM_STATES_IN_4 else kind
+    if family == "lfm2" and IS_BEFORE_5_11:  # it goes on wrongly from a copied state, which the probe finds
+        kind = PaddedNetwork
     folder = save_family(tmp_path, family)
     engine = engine_for(folder, Task.FEATURES, engine="transformers", token_budget=110)
     assert type(engine.network) is kind
@@ -112,3 +117,14 @@ def test_bfloat16_shares_too_and_is_about_as_close_as_transformers(tmp_path, fam
     assert result.tokens_computed == 2 * PROMPT + 8 * RESPONSE
     theirs = reference_scores(folder, GROUPS, torch.bfloat16)
     assert np.abs(np.stack(result.arrays) - exact).mean() <= 1.5 * np.abs(theirs - exact).mean()
+
+
+@pytest.mark.parametrize("engine", ["megatron", "transformers"])
+def test_rotary_settings_that_transformers_5_saved_apply_under_any_version(tmp_path, engine):
+    folder = save_tiny_model(tmp_path, rope_theta=77.0, rope_scaling={"rope_type": "linear", "factor": 2.0})
+    expected = reference_scores(folder, GROUPS)
+    config = json.loads((folder / "config.json").read_text())
+    config = {key: value for key, value in config.items() if not key.startswith("rope_")}
+    config["rope_parameters"] = {"rope_type": "linear", "factor": 2.0, "rope_theta": 77.0}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_exact(engine_for(folder, engine=engine).run(last_tokens(GROUPS)), expected)

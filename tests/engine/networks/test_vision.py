@@ -14,6 +14,7 @@ from mindspeed_reward.jobs.fit.job import fit
 from mindspeed_reward.scorers.neural.network import NetworkSettings
 from mindspeed_reward.scorers.neural.trial_inputs import FolderTrialInputs
 from mindspeed_reward.tokens.ids import ProcessedImage
+from tests.engine.networks.families import IS_BEFORE_5_11
 from tests.engine.networks.seeing import picture, reference_states, save_gemma, save_idefics
 from tests.engine.rows import assert_exact, engine_for
 from tests.tiny_models import _randomise
@@ -75,6 +76,7 @@ def test_rows_whose_pictures_cannot_be_placed_fail_alone(backbone, tmp_path):
     assert good.reward == pytest.approx(reference_states(backbone, ROWS[:1])[0] @ HEAD, abs=1e-4)
 
 
+@pytest.mark.skipif(IS_BEFORE_5_11, reason="its rows with images fail, as older releases name its parts otherwise")
 def test_the_probe_finds_that_gemmas_pictures_cannot_share(tmp_path, caplog):
     backbone = save_gemma(tmp_path / "backbone")
     with pipeline_for(under_a_head(backbone, tmp_path / "model")) as pipeline:
