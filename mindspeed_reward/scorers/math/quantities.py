@@ -18,6 +18,7 @@ from mindspeed_reward.scorers.math.units import (
 from mindspeed_reward.scorers.math.values import Node, Quantity, number
 
 _POWER = re.compile(r"\^(?:\{(-?\d)\}|(-?\d))")
+_LONGEST_UNIT = 100  # tokens. Each possible start is tried, so a longer one would take quadratic time.
 _JOINS = frozenset("/*-.()'")
 _CHINESE_DIGITS = "零一二三四五六七八九"
 _TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
@@ -68,7 +69,7 @@ def _with_worded_brackets(tokens: list[Token]) -> list[Token]:
 
 def unit_start(tokens: list[Token]) -> int:
     """Where the unit begins: the longest ending that has only words, symbols of units and their powers."""
-    for start in range(1, len(tokens)):
+    for start in range(max(1, len(tokens) - _LONGEST_UNIT), len(tokens)):
         token = tokens[start]
         opens_bracket = token.text == "(" and tokens[-1].text == ")" and start + 2 < len(tokens)
         first = tokens[start + 1] if opens_bracket else token

@@ -9,6 +9,8 @@ enum { ROWS = 6, VECTORS = REGISTERS / 8, PANEL = LANES * VECTORS };
 /* A task's rows of one block of inputs stay in the second-level cache while its panels pass by. */
 enum { TASK_ROWS = ROWS * REGISTERS / 2, TASK_PANELS = 256 / PANEL, INPUT_BLOCK = 1024 * DEPTH };
 enum { UNROLL = 4 * DEPTH };
+/* A long running sum loses digits, so runs of this many inputs are summed apart. It halves the error of logits. */
+enum { SUM_RUN = 288 * DEPTH };
 
 typedef floats tile[ROWS][VECTORS];
 
@@ -37,15 +39,17 @@ static __attribute__((noinline)) void multiply(
 ) {
     const stored *states[ROWS];
     UNROLLED for (int r = 0; r < ROWS; r++) states[r] = first_row + least(r, rows - 1) * stride;
-    tile sums = {0};
-    int64_t input = 0;
-    for (; input + UNROLL <= inputs; input += UNROLL, upcoming += pace) {
-        __builtin_prefetch(upcoming, 0, 2);
-        UNROLLED for (int step = 0; step < UNROLL; step += DEPTH) add_one_step(sums, states, weights, input + step);
+    for (int64_t input = 0; input < inputs; is_first = 0) {
+        const int64_t end = least(input + SUM_RUN, inputs);
+        tile sums = {0};
+        for (; input + UNROLL <= end; input += UNROLL, upcoming += pace) {
+            __builtin_prefetch(upcoming, 0, 2);
+            UNROLLED for (int step = 0; step < UNROLL; step += DEPTH) add_one_step(sums, states, weights, input + step);
+        }
+        for (; input < end; input += DEPTH) add_one_step(sums, states, weights, input);
+        UNROLLED for (int r = 0; r < ROWS; r++)
+            UNROLLED for (int v = 0; v < VECTORS; v++) total[r][v] = is_first ? sums[r][v] : total[r][v] + sums[r][v];
     }
-    for (; input < inputs; input += DEPTH) add_one_step(sums, states, weights, input);
-    UNROLLED for (int r = 0; r < ROWS; r++)
-        UNROLLED for (int v = 0; v < VECTORS; v++) total[r][v] = is_first ? sums[r][v] : total[r][v] + sums[r][v];
 }
 
 INLINE void write_tile(
