@@ -247,11 +247,6 @@ def test_the_manuals_table_of_types_holds(rewards):
         assert [score_one(rewards, rf"\boxed{{{text}}}", answer=gold).reward for text in (right, wrong)] == [1, 0], gold
 
 
-def test_extras_show_which_number_of_an_unmarked_response_was_taken(rewards):
-    result = score_one(rewards, "For 3 units, it costs 27.", answer=27)
-    assert (result.reward, result.extras["it"]) == (1, {"answer": "27", "found_in": "text", "rule": "number"})
-
-
 @pytest.mark.parametrize("answer", ["0." + "3" * 1900, "0." + "%" * 1900 + "..."], ids=["digits", "signs"])
 def test_a_policy_that_repeats_one_character_is_wrong(rewards, answer):
     assert score_one(rewards, f"The answer is {answer}", answer=1).reward == 0

@@ -25,8 +25,6 @@ class Verdict(NamedTuple):
     # How each side was read, as a phrase such as "the number 5 with the unit km".
     gold: str
     given: str
-    # The part of an unmarked response that was taken as its answer.
-    taken: str = ""
 
 
 def shown(text: str) -> str:

@@ -45,9 +45,7 @@ class Comparison(NamedTuple):
         rule = "text" if isinstance(given, Text) else type_name(wanted)
         if not match and isinstance(given, Set) and given.joined_by != "braces" and isinstance(wanted, Quantity):
             rule = "hedge"
-        taken = "".join(given.spelling) if answer.source == "text" and isinstance(given, Quantity) else ""
-        described = describe(wanted, gold.text), describe(given, ", ".join(answer.texts))
-        return Verdict(match is not None, rule, *described, taken)
+        return Verdict(match is not None, rule, describe(wanted, gold.text), describe(given, ", ".join(answer.texts)))
 
 
 def describe(value: Value, text: str) -> str:

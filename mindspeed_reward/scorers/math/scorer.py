@@ -126,8 +126,7 @@ class MathScorer(Scorer):
 
 
 def _scored(verdict: Verdict, answer: Answer, **extras: str) -> Score:
-    text = verdict.taken or ", ".join(answer.texts).removesuffix(".")
-    return as_score(verdict, answer, answer=shown(text), **extras)
+    return as_score(verdict, answer, answer=shown(", ".join(answer.texts).removesuffix(".")), **extras)
 
 
 def _described(golds: list[Gold]) -> str:
