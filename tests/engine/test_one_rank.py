@@ -56,7 +56,8 @@ def test_bfloat16_is_about_as_close_to_float32_as_transformers_is(tmp_path, fami
     theirs = reference_scores(folder, rows, torch.bfloat16)
     assert np.abs(ours - exact).mean() <= 1.5 * np.abs(theirs - exact).mean()
     assert np.abs(ours - exact).max() <= 1.5 * np.abs(theirs - exact).max()
-    assert len(np.unique(ours[:, 0])) >= len(rows) - 1  # no ties but the duplicate
+    # No ties but the duplicate. Some builds of torch round the head's float32 product by a row's place.
+    assert (np.diff(np.sort(ours[:, 0])) < 1e-6).sum() == 1
 
 
 @settings(max_examples=15)

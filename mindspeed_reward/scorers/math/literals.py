@@ -114,7 +114,7 @@ def read_number(number: str) -> Fraction:
     """The value of a text that matches NUMBER."""
     number = plain_digits(number)
     # Looking for a period takes cubic time, and a policy may write thousands of digits.
-    if number[-1].isdigit() and "\\" not in number and "\u0305" not in number:
+    if number[-1].isdigit() and "\\" not in number:
         return _exactly(number)
     if repeating := re.fullmatch(r"(\d*)\.(\d*?)(?:\\(?:overline|bar)\{?(\d+)\}?|((?:\d\u0305)+))", number):
         whole, fixed, period = repeating[1], repeating[2], repeating[3] or repeating[4][::2]
